@@ -1,0 +1,36 @@
+STACK ?= nemo-1.21
+PYTHON ?= python3
+UV_VERSION := 0.13.15
+
+VENV := .venvs/$(STACK)
+BIN := $(VENV)/bin
+UV := .venvs/uv/bin/uv
+
+export WANDB_MODE := disabled
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint env gpu-check
+
+demo: env
+	$(BIN)/python benchmarks/demo.py
+
+test: env
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: env
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+env: $(VENV)/.built
+
+$(UV):
+	$(PYTHON) -m venv .venvs/uv
+	.venvs/uv/bin/python -m pip install --quiet uv==$(UV_VERSION)
+
+# youtokentome builds from source without declaring that it needs Cython, so it builds inside the environment.
+$(VENV)/.built: stacks/$(STACK).txt stacks/tools.txt pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --no-project --python $(PYTHON) $(VENV)
+	$(UV) pip install --python $(BIN)/python --no-deps --compile-bytecode --no-build-isolation-package youtokentome \
+		-r stacks/$(STACK).txt -r stacks/tools.txt --editable .
+	touch $@
