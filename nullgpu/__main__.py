@@ -1,0 +1,3 @@
+from nullgpu.cli import main
+
+main(prog_name="nullgpu")

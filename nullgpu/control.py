@@ -1,0 +1,34 @@
+"""Settings and faults for the calling process."""
+
+import math
+
+from nullgpu.library import native
+
+values_on = True
+
+
+def set_values(on: bool) -> None:
+    """Off, for speed, skips every operator on a float tensor of more than 64 elements. Scalars stay real."""
+    global values_on
+    native().nullgpu_set_values(on)
+    values_on = on
+
+
+def set_kernel_time(seconds: float) -> None:
+    """Make each kernel and collective occupy its stream for this long."""
+    native().nullgpu_set_kernel_seconds(seconds)
+
+
+def set_grace(seconds: float | None) -> None:
+    """How long a collective waits for its peers before it returns with its stream stuck. None waits for ever."""
+    native().nullgpu_set_grace_seconds(math.inf if seconds is None else seconds)
+
+
+def wedge_next_collective() -> None:
+    """This rank's next collective, send or receive never finishes, here or on its peers. The hosts carry on."""
+    native().nullgpu_wedge_next_collective()
+
+
+def finish_queued_work() -> None:
+    """Cut short whatever is queued, such as a long `torch.cuda._sleep`. A stuck collective stays stuck."""
+    native().nullgpu_finish_queued_work()

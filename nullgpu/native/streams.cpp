@@ -1,0 +1,235 @@
+// Streams, events and the host's waits for them.
+#include <dlfcn.h>
+#include <driver_types.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <chrono>
+#include <map>
+#include <thread>
+#include <unordered_set>
+
+#include "nullgpu.h"
+
+namespace nullgpu {
+
+Settings settings;
+thread_local OperatorScope scope;
+thread_local int current_device = 0;
+
+namespace {
+
+struct Event {
+  Point point;
+  long step = -1;  // when it was last recorded; -1 if never
+};
+
+// Never freed: PyTorch's threads and destructors call in while the process exits.
+auto& default_streams = *new std::map<int, Stream*>;
+auto& streams = *new std::unordered_set<Stream*>;
+auto& events = *new std::unordered_set<Event*>;
+
+std::atomic<long> current_step{0};
+std::atomic<void (*)(const char* kind, long steps_old)> wait_observer{nullptr};
+
+using Guard = std::lock_guard<std::recursive_mutex>;
+
+Stream* new_stream(int priority) {
+  Guard guard(state_lock());
+  return *streams.insert(new Stream{current_device, priority, {}}).first;
+}
+
+void merge(Point& into, const Point& other) {
+  into.done_at = std::max(into.done_at, other.done_at);
+  auto& copies = into.copies;
+  copies.insert(copies.end(), other.copies.begin(), other.copies.end());
+  copies.erase(std::remove_if(copies.begin(), copies.end(), [](auto& copy) { return copy->delivered; }), copies.end());
+  std::sort(copies.begin(), copies.end(), [](auto& a, auto& b) { return a->order < b->order; });
+  copies.erase(std::unique(copies.begin(), copies.end()), copies.end());
+}
+
+// Waits for the work queued so far. The marker is a registered event so that finishing work early reaches it.
+void wait_for(const Point& point, const char* kind, long steps_old) {
+  Event marker{point};
+  std::unique_lock<std::recursive_mutex> guard(state_lock());
+  events.insert(&marker);
+  guard.unlock();
+  if (auto observer = wait_observer.load(); observer && kind) observer(kind, steps_old);
+  guard.lock();
+  for (double left; (left = marker.point.done_at - now()) > 0;) {
+    guard.unlock();
+    std::this_thread::sleep_for(std::chrono::duration<double>(std::min(left, 0.02)));
+    if (left > 1) die_if_job_ended();
+    guard.lock();
+  }
+  events.erase(&marker);
+  deliver(marker.point);
+  mark_downloads_awaited();
+}
+
+template <class Predicate>
+void finish_now_if(Predicate chosen) {
+  Guard guard(state_lock());
+  double time = now();
+  auto finish = [&](Point& point) {
+    if (chosen(point.done_at)) point.done_at = std::min(point.done_at, time);
+  };
+  for (Stream* stream : streams) finish(stream->tail);
+  for (Event* event : events) finish(event->point);
+}
+
+// NCCL's watchdog thread polls events all the time. What it sees tells the program nothing.
+bool on_python_thread() {
+  static auto thread_state = reinterpret_cast<void* (*)()>(dlsym(RTLD_DEFAULT, "PyGILState_GetThisThreadState"));
+  return !thread_state || thread_state();
+}
+
+int query(Point& point) {
+  if (now() < point.done_at) return cudaErrorNotReady;
+  if (on_python_thread()) deliver(point);
+  return cudaSuccess;
+}
+
+}  // namespace
+
+std::recursive_mutex& state_lock() {
+  static std::recursive_mutex* lock = [] {
+    // A forked data worker must not inherit the lock from a thread that it does not have.
+    pthread_atfork([] { lock->lock(); }, [] { lock->unlock(); }, [] { lock = new std::recursive_mutex; });
+    return new std::recursive_mutex;
+  }();
+  return *lock;
+}
+
+// The monotonic clock is the same in every process, so ranks can exchange times.
+double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+Stream* stream_of(void* handle) {
+  if (handle && handle != cudaStreamLegacy && handle != cudaStreamPerThread) return static_cast<Stream*>(handle);
+  Guard guard(state_lock());
+  Stream*& stream = default_streams[current_device];
+  return stream ? stream : stream = new_stream(0);
+}
+
+double drained_at(Stream* stream) {
+  Guard guard(state_lock());
+  return std::max(stream->tail.done_at, now());
+}
+
+void enqueue(Stream* stream, double seconds) {
+  Guard guard(state_lock());
+  hold_until(stream, drained_at(stream) + seconds);
+}
+
+void hold_until(Stream* stream, double time) {
+  Guard guard(state_lock());
+  stream->tail.done_at = std::max(stream->tail.done_at, time);
+  scope.just_drained = nullptr;
+}
+
+void release_stuck_work() {
+  finish_now_if([](double time) { return time == NEVER; });
+}
+
+void wait_for_stream(Stream* stream, const char* kind) {
+  Point tail = (Guard(state_lock()), stream->tail);
+  wait_for(tail, kind, 0);
+}
+
+void wait_for_device(const char* kind) {
+  Point all;
+  {
+    Guard guard(state_lock());
+    for (Stream* stream : streams)
+      if (stream->device == current_device) merge(all, stream->tail);
+  }
+  wait_for(all, kind, 0);
+}
+
+API void nullgpu_observe_waits(void (*observer)(const char*, long)) { wait_observer = observer; }
+API void nullgpu_next_step() { ++current_step; }
+API void nullgpu_finish_queued_work() {
+  finish_now_if([](double time) { return time != NEVER; });
+}
+
+API int cudaDeviceSynchronize() {
+  wait_for_device("device");
+  return cudaSuccess;
+}
+
+API int cudaStreamCreateWithPriority(void** stream, unsigned, int priority) {
+  *stream = new_stream(priority);
+  return cudaSuccess;
+}
+API int cudaStreamCreateWithFlags(void** stream, unsigned flags) { return cudaStreamCreateWithPriority(stream, flags, 0); }
+API int cudaStreamCreate(void** stream) { return cudaStreamCreateWithPriority(stream, 0, 0); }
+API int cudaStreamDestroy(void*) { return cudaSuccess; }  // its queued work still counts for the device
+
+API int cudaStreamGetPriority(void* stream, int* priority) {
+  *priority = stream_of(stream)->priority;
+  return cudaSuccess;
+}
+
+API int cudaStreamSynchronize(void* handle) {
+  Stream* stream = stream_of(handle);
+  // PyTorch follows a blocking copy with a synchronize. That is one wait, and the copy has reported it.
+  bool reported = scope.just_drained == stream;
+  scope.just_drained = nullptr;
+  wait_for_stream(stream, reported ? nullptr : "stream");
+  return cudaSuccess;
+}
+
+API int cudaStreamQuery(void* stream) {
+  Guard guard(state_lock());
+  return query(stream_of(stream)->tail);
+}
+
+API int cudaStreamWaitEvent(void* stream, Event* event, unsigned) {
+  Guard guard(state_lock());
+  merge(stream_of(stream)->tail, event->point);
+  return cudaSuccess;
+}
+
+API int cudaEventCreateWithFlags(Event** event, unsigned) {
+  Guard guard(state_lock());
+  events.insert(*event = new Event);
+  return cudaSuccess;
+}
+API int cudaEventCreate(Event** event) { return cudaEventCreateWithFlags(event, 0); }
+
+API int cudaEventDestroy(Event* event) {
+  Guard guard(state_lock());
+  events.erase(event);
+  delete event;
+  return cudaSuccess;
+}
+
+API int cudaEventRecord(Event* event, void* handle) {
+  Guard guard(state_lock());
+  Stream* stream = stream_of(handle);
+  merge(stream->tail, Point{now(), {}});
+  *event = Event{stream->tail, current_step};
+  return cudaSuccess;
+}
+API int cudaEventRecordWithFlags(Event* event, void* stream, unsigned) { return cudaEventRecord(event, stream); }
+
+API int cudaEventQuery(Event* event) {
+  Guard guard(state_lock());
+  return query(event->point);
+}
+
+API int cudaEventSynchronize(Event* event) {
+  Event recorded = (Guard(state_lock()), *event);
+  if (recorded.step >= 0) wait_for(recorded.point, "event", current_step - recorded.step);
+  return cudaSuccess;
+}
+
+API int cudaEventElapsedTime(float* milliseconds, Event* start, Event* end) {
+  Guard guard(state_lock());
+  if (start->step < 0 || end->step < 0) return cudaErrorInvalidResourceHandle;
+  if (query(start->point) || query(end->point)) return cudaErrorNotReady;
+  *milliseconds = (end->point.done_at - start->point.done_at) * 1e3;
+  return cudaSuccess;
+}
+
+}  // namespace nullgpu

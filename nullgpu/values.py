@@ -1,0 +1,139 @@
+"""Run each CUDA operator twice: PyTorch's real one, for its allocations and waits, then the CPU's, for the values."""
+
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from nullgpu import control, host_operators
+from nullgpu.errors import UnsupportedOperator
+from nullgpu.library import native
+
+LARGEST_SCALAR_TENSOR = 64
+# These launch no kernel: they allocate, change metadata, or copy plain bytes, which the library does itself.
+_NO_KERNEL = {
+    *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
+    *("_local_scalar_dense", "_pin_memory", "is_pinned", "_unsafe_view", "lift_fresh", "record_stream"),
+    *("resize_", "resize_as_", "set_", "is_set_to", "is_same_size", "unsafe_split", "unsafe_split_with_sizes"),
+}
+_COPIES = (torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default)
+_MISSING_LIBRARY = re.compile(r"nullgpu|CUDA (driver )?error|dlopen|dlsym|cu(blas|dnn|fft|solver|sparse)", re.IGNORECASE)
+_CPU = torch.device("cpu")
+_FAILED = object()
+
+
+class ComputeValues(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not _has_kernel(op):
+            return op(*args, **kwargs)
+        inputs = [*_tensors(args), *_tensors(kwargs.values())]
+        device = next((tensor.device for tensor in inputs if tensor.is_cuda), None) or kwargs.get("device")
+        if device is None or device.type != "cuda":
+            return op(*args, **kwargs)
+        library = native()
+        library.nullgpu_enter_operator()
+        try:
+            return _copy(op, args, kwargs) if op in _COPIES else _compute(op, args, kwargs, inputs, device)
+        finally:
+            library.nullgpu_leave_operator()
+
+
+@functools.cache
+def _has_kernel(op: Any) -> bool:
+    return not (op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket.__name__ in _NO_KERNEL)
+
+
+def _copy(op: Any, args: Any, kwargs: Any) -> torch.Tensor:
+    source = args[1] if op is torch.ops.aten.copy_.default else args[0]
+    result = op(*args, **kwargs)
+    if not result.is_meta and not (result.is_cuda and source.is_cuda and _skipped([result])):
+        _on_host(result, op).copy_(_on_host(source, op))
+    return result
+
+
+def _compute(op: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor], device: torch.device) -> Any:
+    if op.__name__.startswith("_foreach") and not all(tensor.is_cuda for tensor in args[0]):
+        raise UnsupportedOperator(op, "its list mixes CPU and CUDA tensors")
+    seed = host_operators.seed_for(op, args, kwargs, device)
+    result = _run_on_device(op, args, kwargs)
+    guessed = native().nullgpu_operator_read_back()
+    outputs = list(_tensors([result]))
+    if not guessed and _skipped(inputs + outputs):
+        for output in outputs:
+            if output.numel() <= LARGEST_SCALAR_TENSOR and not op._schema.is_mutable:
+                _on_host(output, op).zero_()
+        return result
+
+    host_kwargs = {name: _on_host(value, op) for name, value in kwargs.items()}
+    values = host_operators.run(op, _on_host(args, op), host_kwargs, seed)
+    if not any(returned.alias_info for returned in op._schema.returns):
+        return _store(op, result, values, device, guessed)
+    return args[0] if result is _FAILED and "out" not in kwargs else _checked(op, result)
+
+
+def _run_on_device(op: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        return op(*args, **kwargs)
+    except (RuntimeError, IndexError) as error:
+        if _MISSING_LIBRARY.search(str(error)):
+            raise UnsupportedOperator(op, error) from error
+        if native().nullgpu_operator_read_back():
+            return _FAILED  # a check tripped over the zeros that it read back; the CPU makes it again, on real values
+        raise
+
+
+def _checked(op: Any, result: Any) -> Any:
+    if result is _FAILED:
+        raise UnsupportedOperator(op, "it sizes a given output by values on the device")
+    return result
+
+
+def _store(op: Any, result: Any, values: Any, device: torch.device, guessed: bool) -> Any:
+    """Put the CPU's values into the device's outputs, whose shapes are wrong if they rest on a read-back."""
+    if isinstance(values, (list, tuple)):
+        outputs = [_FAILED] * len(values) if result is _FAILED else result
+        return type(values)([_store(op, *pair, device, guessed) for pair in zip(outputs, values, strict=True)])
+    if result is None or not isinstance(values, torch.Tensor):
+        return result if values is None and result is not _FAILED else values
+    if result is _FAILED or (guessed and result.shape != values.shape):
+        result = torch.empty(values.shape, dtype=values.dtype, device=device)
+    if result.numel() != values.numel():
+        raise UnsupportedOperator(op, f"CUDA returns shape {list(result.shape)} and the CPU {list(values.shape)}")
+    _on_host(result, op).copy_(values if values.shape == result.shape else values.reshape(result.shape))
+    return result
+
+
+def _skipped(tensors: list[torch.Tensor]) -> bool:
+    return not control.values_on and any(t.numel() > LARGEST_SCALAR_TENSOR and t.is_floating_point() for t in tensors)
+
+
+def _tensors(values: Any) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from _tensors(value)
+
+
+def _on_host(value: Any, op: Any) -> Any:
+    """The same memory seen as a CPU tensor."""
+    if isinstance(value, (list, tuple)):
+        return [_on_host(item, op) for item in value]
+    if isinstance(value, torch.device):
+        return _CPU
+    if not (isinstance(value, torch.Tensor) and value.is_cuda):
+        return value
+    if value.layout != torch.strided or value.is_quantized:
+        raise UnsupportedOperator(op, "only dense tensors are emulated")
+    memory = value.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), _CPU, memory.nbytes())
+    alias = torch.empty(0, dtype=value.dtype, device=_CPU)
+    alias.set_(storage, value.storage_offset(), value.shape, value.stride())
+    if value.is_conj() or value.is_neg():
+        torch._C._set_conj(alias, value.is_conj())
+        torch._C._set_neg(alias, value.is_neg())
+    return alias
