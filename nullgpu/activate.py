@@ -1,6 +1,7 @@
 """Switch emulation on in a process that `nullgpu` started, at the moment it imports torch."""
 
 import importlib.util
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -9,6 +10,21 @@ from types import ModuleType
 
 from nullgpu import control, library
 from nullgpu.errors import NullGpuError
+
+
+def environment(devices: int, values: bool = True, kernel_time: float = 0, grace: float = math.inf) -> dict[str, str]:
+    """The variables that put child processes on emulated GPUs. The job lasts as long as the calling process."""
+    search_path = [os.path.join(os.path.dirname(__file__), "boot"), os.environ.get("PYTHONPATH")]
+    return {
+        "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
+        "NULLGPU_DEVICES": str(devices),
+        "NULLGPU_VALUES": str(int(values)),
+        "NULLGPU_KERNEL_TIME": str(kernel_time),
+        "NULLGPU_GRACE": str(grace),
+        "NULLGPU_JOB_PID": str(os.getpid()),
+        "PYTORCH_JIT": "0",  # TorchScript's fused kernels bypass the dispatcher, where values are computed
+        "USE_PYTORCH_KERNEL_CACHE": "0",  # keep kernels built for our fake device out of the user's cache
+    }
 
 
 def install() -> None:

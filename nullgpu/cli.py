@@ -2,9 +2,10 @@
 
 import math
 import os
-from pathlib import Path
 
 import click
+
+from nullgpu.activate import environment
 
 _SECONDS = click.FloatRange(min=0)
 
@@ -23,18 +24,7 @@ _SECONDS = click.FloatRange(min=0)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def main(devices: int, values: bool, kernel_time: float, grace: float, command: tuple[str, ...]) -> None:
     """Run COMMAND, and every Python process that it starts, on emulated GPUs."""
-    search_path = [str(Path(__file__).parent / "boot"), os.environ.get("PYTHONPATH")]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
-        "NULLGPU_DEVICES": str(devices),
-        "NULLGPU_VALUES": str(int(values)),
-        "NULLGPU_KERNEL_TIME": str(kernel_time),
-        "NULLGPU_GRACE": str(grace),
-        "NULLGPU_JOB_PID": str(os.getpid()),  # COMMAND takes over this process
-        "PYTORCH_JIT": "0",  # TorchScript's fused kernels bypass the dispatcher, where values are computed
-        "USE_PYTORCH_KERNEL_CACHE": "0",  # keep kernels built for our fake device out of the user's cache
-    }
     try:
-        os.execvpe(command[0], command, environment)
+        os.execvpe(command[0], command, os.environ | environment(devices, values, kernel_time, grace))
     except OSError as error:
         raise click.ClickException(f"cannot run {command[0]!r}: {error.strerror}") from None

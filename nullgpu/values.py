@@ -20,7 +20,9 @@ _NO_KERNEL = {
     *("resize_", "resize_as_", "set_", "is_set_to", "is_same_size", "unsafe_split", "unsafe_split_with_sizes"),
 }
 _COPIES = (torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default)
-_MISSING_LIBRARY = re.compile(r"nullgpu|CUDA (driver )?error|dlopen|dlsym|cu(blas|dnn|fft|solver|sparse)", re.IGNORECASE)
+_MISSING_LIBRARY = re.compile(
+    r"nullgpu|CUDA (driver )?error|dlopen|dlsym|cu(blas|dnn|fft|solver|sparse)", re.IGNORECASE
+)
 _CPU = torch.device("cpu")
 _FAILED = object()
 

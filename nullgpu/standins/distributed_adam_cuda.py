@@ -1,0 +1,28 @@
+"""Plain-torch stand-ins for the kernels under apex's own DistributedFusedAdam."""
+
+from typing import Any
+
+import torch
+from amp_C import Columns, adam
+
+
+@torch.no_grad()
+def multi_tensor_fused_adam(
+    chunk_size: int, overflow: torch.Tensor, columns: Columns, gradient_scale: torch.Tensor, *rule: Any
+) -> None:
+    for weight, mean, variance, gradient, output in zip(*columns, strict=True):
+        updated = adam(weight.float(), gradient.float() * gradient_scale, mean, variance, *rule)
+        weight.copy_(updated)
+        output.copy_(updated)
+
+
+@torch.no_grad()
+def multi_tensor_fused_adam_with_param_remainders(
+    chunk_size: int, overflow: torch.Tensor, columns: Columns, gradient_scale: torch.Tensor, *rule: Any
+) -> None:
+    """Each float32 weight is stored as its nearest bfloat16 plus a signed 16-bit remainder."""
+    for rounded, remainder, mean, variance, gradient, output in zip(*columns, strict=True):
+        weight = (rounded.view(torch.int16).int() * 2**16 + remainder).view(torch.float32)
+        bits = adam(weight, gradient.float() * gradient_scale, mean, variance, *rule).view(torch.int32)
+        remainder.copy_(bits)  # the low half, read as signed
+        output.view(torch.int16).copy_((bits - remainder) >> 16)
