@@ -1,0 +1,1 @@
+"""Ways to use a GPU without waiting for it. Knows torch only."""

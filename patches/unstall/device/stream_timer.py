@@ -1,0 +1,35 @@
+"""Time a stretch of one stream's work with events."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from unstall.device.lazy_torch import torch
+
+
+class StreamInterval:
+    """Starts when it is made. `float(interval)` is its length in seconds, and waits for its two events alone."""
+
+    def __init__(self) -> None:
+        self._device = torch.cuda.current_device()
+        self._events = [self._mark()]
+        self._seconds = 0.0
+
+    def stop(self) -> None:
+        self._events.append(self._mark())
+
+    def finished(self) -> bool:
+        return all(event.query() for event in self._events)
+
+    def __float__(self) -> float:
+        if self._events:
+            start, end = self._events
+            if not self.finished():
+                start.synchronize()
+                end.synchronize()
+            self._seconds = start.elapsed_time(end) / 1000
+            self._events = []
+        return self._seconds
+
+    def _mark(self) -> Any:
+        return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))

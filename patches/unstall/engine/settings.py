@@ -1,0 +1,57 @@
+"""Which patches the caller and the environment ask for."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from unstall.engine.patch import Patch
+from unstall.errors import UnstallError
+
+_OFF = ("off", "0", "false", "no")
+_ON = ("on", "1", "true", "yes", "")
+
+
+@dataclass(frozen=True)
+class Settings:
+    switched_off: Mapping[str, str] = field(default_factory=dict)
+    """Patch name -> who switched it off."""
+    demanded: frozenset[str] = frozenset()
+    """Patches asked for by name. One that does not fit is an error."""
+    vote_lag: int = 1
+    """Steps between casting a vote and reading it."""
+
+    @classmethod
+    def choose(
+        cls, patches: Sequence[Patch], skip: Iterable[str], only: Iterable[str] | None, vote_lag: int
+    ) -> "Settings":
+        known = [patch.name for patch in patches]
+        switch = os.environ.get("UNSTALL", "").strip().lower()
+        if switch in _OFF:
+            return cls(dict.fromkeys(known, "UNSTALL=off"))
+        if switch not in _ON:
+            raise UnstallError(f"UNSTALL={switch} is not understood. Use UNSTALL=off, or unset it.")
+        if vote_lag not in (0, 1):
+            raise UnstallError(f"vote_lag is {vote_lag!r}. Use 1 (read a step later) or 0 (read at once).")
+
+        switched_off = {}
+        demanded = set() if only is None else _names(only, known, "only")
+        if only is not None:
+            needed = {each.name for patch in patches if patch.name in demanded for each in _with_needs(patch)}
+            switched_off |= dict.fromkeys(set(known) - needed, "not named in only")
+        switched_off |= dict.fromkeys(_names(skip, known, "skip"), "named in skip")
+        from_environment = _names(os.environ.get("UNSTALL_SKIP", ""), known, "UNSTALL_SKIP")
+        switched_off |= dict.fromkeys(from_environment, "named in UNSTALL_SKIP")
+        return cls(switched_off, frozenset(demanded), int(vote_lag))
+
+
+def _with_needs(patch: Patch) -> list[Patch]:
+    return [patch, *(each for needed in patch.requires for each in _with_needs(needed))]
+
+
+def _names(given: Iterable[str], known: list[str], source: str) -> set[str]:
+    names = {str(name).strip() for name in (given.split(",") if isinstance(given, str) else given)} - {""}
+    for name in sorted(names - set(known)):
+        hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, n=1))
+        raise UnstallError(f"{source} names an unknown patch, {name!r}.{hint} The patches are: {', '.join(known)}.")
+    return names

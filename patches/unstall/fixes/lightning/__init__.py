@@ -1,0 +1,12 @@
+"""Patches for PyTorch Lightning.
+
+Their state lives in weak dictionaries, never on Lightning's objects, so that nothing of ours is pickled or saved.
+"""
+
+from unstall.engine import Library
+
+LIGHTNING = Library("pytorch_lightning", ">=2.0,<2.1")
+SOURCE = "https://github.com/Lightning-AI/pytorch-lightning/blob/2.0.7/src/lightning"
+CONNECTOR = "pytorch_lightning.trainer.connectors.logger_connector.logger_connector:_LoggerConnector"
+# Runs once for each training or validation batch, after all its hooks and before its metrics go to the loggers.
+BATCH_END = f"{CONNECTOR}.on_batch_end"

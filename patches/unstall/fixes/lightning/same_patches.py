@@ -1,0 +1,52 @@
+"""Ranks with different patches would issue different collectives and hang. We make that an error at start-up.
+
+The check uses the process group's store and Lightning's own set-up barriers. It adds no collective, so it also
+catches a rank that runs no patches at all.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from unstall.device.lazy_torch import torch
+from unstall.engine import Patch, Target, engine
+from unstall.errors import UnstallError
+from unstall.fixes.lightning import LIGHTNING, SOURCE
+
+_UNPATCHED = "no patches (UNSTALL=off, or unstall.apply() was not called)"
+_setups = itertools.count()
+
+
+def _describe_patches() -> str:
+    left_out = [status.name for status in engine.statuses() if status.state in ("off", "skipped")]
+    return f"{'all but ' + ','.join(left_out) if left_out else 'all patches'} with vote_lag={engine.settings.vote_lag}"
+
+
+def _call_setup_hook(original: Callable[..., None], trainer: Any) -> None:
+    distributed = torch.distributed
+    if trainer.world_size == 1 or not (distributed.is_available() and distributed.is_initialized()):
+        return original(trainer)
+    store = distributed.PrefixStore(f"unstall/{next(_setups)}", distributed.distributed_c10d._get_default_store())
+    mine = _describe_patches()
+    store.set(str(trainer.global_rank), mine)
+    store.add(mine, 1)
+    original(trainer)  # ends in a barrier, so every patched rank has written
+    if store.add(mine, 0) == trainer.world_size:
+        return
+    for rank in range(trainer.world_size):
+        theirs = store.compare_set(str(rank), "", _UNPATCHED).decode()  # a plain get would wait for a missing key
+        if theirs != mine:
+            raise UnstallError(
+                f"ranks run different patches: rank {trainer.global_rank} has {mine}, but rank {rank} has {theirs}. "
+                "Give every rank the same install, UNSTALL and UNSTALL_SKIP."
+            )
+
+
+PATCH = Patch(
+    name="same_patches",
+    why="Ranks that run different patches would hang at the first step.",
+    library=LIGHTNING,
+    targets=(Target("pytorch_lightning.trainer.call:_call_setup_hook", _call_setup_hook, "c4ec48f7d16f"),),
+    upstream=f"{SOURCE}/pytorch/trainer/call.py",
+    drop_when="no patch changes a collective",
+)

@@ -1,0 +1,30 @@
+"""Lightning puts a barrier before each `sync_dist` all-reduce, and an NCCL barrier waits for the device.
+
+The all-reduce already needs every rank and is ordered on the stream, so we issue it alone.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from unstall.device.lazy_torch import torch
+from unstall.engine import Library, Patch, Target
+from unstall.fixes.lightning import LIGHTNING, SOURCE
+
+
+def _reduce(original: Callable[..., Any], result: Any, group: Any = None, reduce_op: Any = None) -> Any:
+    if not result.is_cuda or torch.distributed.get_backend(group) != "nccl":
+        return original(result, group, reduce_op)
+    if isinstance(reduce_op, str):
+        reduce_op = getattr(torch.distributed.ReduceOp, "AVG" if reduce_op == "mean" else reduce_op.upper())
+    torch.distributed.all_reduce(result, reduce_op, group)
+    return result
+
+
+PATCH = Patch(
+    name="sync_dist",
+    why="A barrier before each `sync_dist=True` reduction waits for the device.",
+    library=Library("lightning_fabric", LIGHTNING.versions),
+    targets=(Target("lightning_fabric.utilities.distributed:_sync_ddp", _reduce, "b9cf52b16ab7"),),
+    upstream=f"{SOURCE}/fabric/utilities/distributed.py#L160",
+    drop_when="Lightning drops the barrier",
+)

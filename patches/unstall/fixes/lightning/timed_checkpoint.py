@@ -1,0 +1,37 @@
+"""With `train_time_interval`, ModelCheckpoint broadcasts rank 0's verdict every step, and waits for it.
+
+Rank 0 now votes, and Lightning's own code runs only when the vote says that a checkpoint is due.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from unstall.engine import Patch, Target
+from unstall.fixes.lightning import LIGHTNING, SOURCE, step_vote
+
+
+def _on_train_batch_end(original: Callable[..., None], saver: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    interval, last_saved = saver._train_time_interval, saver._last_time_checked
+    if interval and saver._every_n_train_steps < 1 and step_vote.can_vote(trainer):
+        due = last_saved is not None and time.monotonic() - last_saved >= interval.total_seconds()
+        if not step_vote.any_rank_said_yes(trainer, saver, due and trainer.is_global_zero):
+            return
+    original(saver, trainer, *args, **kwargs)
+
+
+PATCH = Patch(
+    name="timed_checkpoint",
+    why="`train_time_interval` waits for two broadcasts every step.",
+    library=LIGHTNING,
+    targets=(
+        Target(
+            "pytorch_lightning.callbacks.model_checkpoint:ModelCheckpoint.on_train_batch_end",
+            _on_train_batch_end,
+            "7841505cc1ab",
+        ),
+    ),
+    upstream=f"{SOURCE}/pytorch/callbacks/model_checkpoint.py#L287",
+    drop_when="ModelCheckpoint stops waiting for its broadcast",
+    requires=(step_vote.PATCH,),
+)
