@@ -1,0 +1,4 @@
+# UNSTALL=off and UNSTALL_SKIP beat these.
+skip: []             # patches to leave out
+vote_lag: 1          # 0 acts on a time limit or SIGTERM in the same step, and waits for the device to do so
+sample_corpus: null  # a data prefix at which to write the sample corpus, if it is not there

@@ -1,0 +1,4 @@
+from unstall.train.pretrain import main
+
+if __name__ == "__main__":
+    main()

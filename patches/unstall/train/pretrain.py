@@ -1,0 +1,102 @@
+"""GPT pretraining with NeMo's own model, strategy and experiment manager."""
+
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import unstall
+from unstall.errors import UnstallError
+from unstall.train import config_checks, install
+from unstall.train.corpus import write_sample_corpus
+
+BAD_INPUT_EXIT_CODE = 2
+_SETTINGS = {"skip", "vote_lag", "sample_corpus"}
+
+
+def main() -> None:
+    """Train as the command line says."""
+    with _plain_errors():
+        unstall.apply()  # a misspelt UNSTALL_SKIP should not cost the time that NeMo takes to import
+        install.require_nemo()
+        sys.argv[1:] = _with_absolute_config_path(sys.argv[1:])
+
+    from nemo.core.config import hydra_runner
+
+    multiprocessing.set_start_method("spawn", force=True)  # as NeMo's script does
+
+    @hydra_runner(config_path=str(config_folder()), config_name="megatron_gpt_config")
+    def run(config: Any) -> None:
+        with _plain_errors():
+            _train(config)
+
+    run()
+
+
+def config_folder() -> Path:
+    package = Path(unstall.__file__).resolve().parent
+    return package / "conf" if (package / "conf").is_dir() else package.parents[1] / "conf"  # a wheel, or a checkout
+
+
+def _train(config: Any) -> None:
+    settings = config.get("unstall") or {}
+    for key in set(settings) - _SETTINGS:
+        raise UnstallError(f"unstall.{key} is not a setting. The settings are: {', '.join(sorted(_SETTINGS))}.")
+    unstall.apply(skip=settings.get("skip") or (), vote_lag=settings.get("vote_lag", 1))
+    config_checks.check_shape(config)
+    config_checks.check_devices(config)
+    if settings.get("sample_corpus"):
+        write_sample_corpus(Path(settings["sample_corpus"]))
+    config_checks.check_files(config)
+    install.require_megatron()
+    install.build_helpers_for_this_python()
+
+    from nemo.collections.nlp.models.language_modeling.megatron_gpt_model import MegatronGPTModel
+    from nemo.collections.nlp.parts.megatron_trainer_builder import MegatronTrainerBuilder
+    from nemo.utils import logging
+    from nemo.utils.exp_manager import exp_manager
+    from omegaconf import OmegaConf
+
+    logging.info("Configuration:\n%s", OmegaConf.to_yaml(config))
+    trainer = MegatronTrainerBuilder(config).create_trainer()
+    exp_manager(trainer, config.exp_manager)
+    model = MegatronGPTModel(config.model, trainer)
+    logging.info(_summary())
+    trainer.fit(model)
+
+
+def _summary() -> str:
+    statuses = unstall.status()
+    left_out = [f"{status.name} ({status.reason})" for status in statuses if status.state != "applied"]
+    if len(left_out) == len(statuses) and len({status.reason for status in statuses}) == 1:
+        return f"unstall: no patches applied ({statuses[0].reason})"
+    applied = f"unstall: {len(statuses) - len(left_out)} of {len(statuses)} patches applied"
+    return f"{applied}; not {', '.join(left_out)}" if left_out else applied
+
+
+def _with_absolute_config_path(arguments: list[str]) -> list[str]:
+    """Hydra would look for a relative folder beside this file. Look where the user is, then beside the script."""
+    arguments = [
+        part for a in arguments for part in (a.split("=", 1) if a.startswith(("--config-path=", "-cp=")) else [a])
+    ]
+    for position, flag in enumerate(arguments[:-1]):
+        folder = arguments[position + 1]
+        if flag in ("--config-path", "-cp") and "://" not in folder:
+            bases = (Path.cwd(), Path(sys.argv[0]).resolve().parent, config_folder().parent)
+            found = next((base / folder for base in bases if (base / folder).is_dir()), None)
+            if found is None:
+                raise UnstallError(f"--config-path {folder} is not a folder. Give the folder that holds your YAML.")
+            arguments[position + 1] = os.path.abspath(found)
+    return arguments
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except UnstallError as error:
+        sys.stderr.write(f"unstall: error: {error}\n")  # one write, so that ranks do not interleave
+        sys.exit(BAD_INPUT_EXIT_CODE)
