@@ -1,0 +1,92 @@
+"""Run the training script under nullgpu, and record each rank's waits, logged values and final weights.
+
+PROBE_OUT=FOLDER nullgpu -- python benchmarks/probe.py ARGS
+"""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.loggers import Logger
+
+import nullgpu
+
+SCRIPT = Path(__file__).resolve().parents[1] / "train" / "megatron_gpt_pretraining.py"
+WARM_UP_STEPS = 3
+
+
+class RecordingLogger(Logger):
+    name = "recording"
+    version = ""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.writes: list[tuple[int | None, dict[str, Any]]] = []
+
+    def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
+        self.writes.append((step, dict(metrics)))
+
+    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+class SyncCounter(Callback):
+    """Counts by call site, from one step's start to the next's, the waits for work queued in that same step."""
+
+    def __init__(self, waits: list[nullgpu.Wait], warm_up_steps: int) -> None:
+        self.steady_steps: list[Counter[str]] = []
+        self._waits, self._warm_up_steps = waits, warm_up_steps
+        self._steady = False
+
+    def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
+        if self._steady:
+            self.steady_steps.append(Counter(_short(wait.site) for wait in self._waits if wait.steps_old == 0))
+        self._waits.clear()
+        nullgpu.next_step()
+        self._warm_up_steps -= 1
+        self._steady = self._warm_up_steps < 0
+
+    def on_validation_start(self, *args: Any) -> None:
+        self._steady = False  # validation and its checkpoint are meant to wait
+
+
+def _short(site: str) -> str:
+    return site.rpartition("site-packages/")[2]
+
+
+def weights_digest(model: torch.nn.Module) -> str:
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()
+
+
+def run_script(out: Path, callbacks: Sequence[Callback] = ()) -> None:
+    stock_fit = Trainer.fit
+
+    def fit(trainer: Trainer, model: torch.nn.Module) -> None:
+        logger = RecordingLogger()
+        trainer.loggers = [*trainer.loggers, logger]
+        with nullgpu.record_waits() as waits:
+            counter = SyncCounter(waits, WARM_UP_STEPS)
+            trainer.callbacks[:0] = [counter, *callbacks]
+            stock_fit(trainer, model)
+        record = {"syncs": counter.steady_steps, "logged": logger.writes, "weights": weights_digest(model)}
+        partial = out / f"rank{trainer.global_rank}.partial"
+        partial.write_text(json.dumps(record))
+        partial.rename(partial.with_suffix(".json"))
+        trainer.strategy.barrier()  # whoever started rank 0 may read every record once it exits
+
+    Trainer.fit = fit
+    # Not runpy, which would change sys.argv[0]: Lightning must start the other ranks through this file too.
+    exec(compile(SCRIPT.read_text(), SCRIPT, "exec"), {"__name__": "__main__", "__file__": str(SCRIPT)})
+
+
+if __name__ == "__main__":
+    run_script(Path(os.environ["PROBE_OUT"]))
