@@ -17,6 +17,9 @@ demo: env
 test: env
 	$(BIN)/python -m pytest $(ARGS)
 
+gpu-check: env
+	$(BIN)/python -m pytest --real-gpu -m portable $(ARGS)
+
 lint: env
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

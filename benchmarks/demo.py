@@ -26,7 +26,7 @@ def train(label: str, switch: str, folder: Path) -> Run:
     command = [sys.executable, "-m", "nullgpu", "--devices", str(RANKS), "--", *probe]
     settings = {"UNSTALL": switch, "PROBE_OUT": str(out), "OMP_NUM_THREADS": "1"}
     with open(log, "w") as output:
-        arguments = [f'exp_manager.explicit_log_dir="{out}"', *sys.argv[1:]]
+        arguments = [f'exp_manager.explicit_log_dir="{out}/results"', *sys.argv[1:]]
         result = subprocess.run([*command, *arguments], env=os.environ | settings, stdout=output, stderr=output)
     if result.returncode:
         sys.exit(f"{log.read_text(errors='replace')[-3000:]}\nThe {label} run failed with code {result.returncode}.")
@@ -56,7 +56,7 @@ def report(stock: Run, patched: Run) -> bool:
     }
     for title, same in verdicts.items():
         print(f"{title:32}{'the same, bit for bit, on every rank' if same else 'DIFFERENT'}")
-    print(f"\nSyncs are the mean of {len(stock[0].syncs)} steps, leaving out warm-up and validation.")
+    print(f"\nSyncs are the mean of {len(stock[0].syncs)} steps, leaving out warm-up and validation. Each step logs.")
     print("The GPUs are emulated by nullgpu. The counts come from PyTorch's real CUDA host code; no speed is measured.")
     return all(verdicts.values())
 
@@ -65,7 +65,7 @@ def main() -> None:
     Path("nemo_experiments").mkdir(exist_ok=True)
     folder = Path(os.path.relpath(tempfile.mkdtemp(prefix=time.strftime("demo-%Y%m%d-%H%M-"), dir="nemo_experiments")))
     stock, patched = train("stock", "off", folder), train("patched", "on", folder)
-    for checkpoint in sorted(folder.glob("patched/checkpoints/*00/*-last.ckpt")):
+    for checkpoint in sorted(folder.glob("patched/results/checkpoints/*00/*-last.ckpt")):
         print(f"Checkpoint (rank 0's part): {checkpoint}")
     sys.exit(0 if report(stock, patched) else 1)
 

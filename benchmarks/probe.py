@@ -24,6 +24,7 @@ WARM_UP_STEPS = 3
 class RecordingLogger(Logger):
     name = "recording"
     version = ""
+    experiment = None
 
     def __init__(self) -> None:
         super().__init__()

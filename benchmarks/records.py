@@ -20,7 +20,7 @@ class RankRecord:
         return [values[name] for _, values in self.logged if name in values]
 
     def logged_without_timings(self) -> list[tuple[int, dict[str, str]]]:
-        """Each value as its repr, which keeps every bit and the type, and lets NaN equal NaN. Timings keep their key."""
+        """Values as reprs, which keep every bit and the type, and let NaN equal NaN. Timings keep their key."""
         return [
             (step, {name: "" if name.endswith("timing in s") else repr(value) for name, value in values.items()})
             for step, values in self.logged

@@ -32,7 +32,8 @@ class Readback:
 
     def finished(self) -> bool:
         """The answer differs between ranks. Never let it decide whether a collective runs."""
-        return all(event.query() for event in self._events)
+        self._events = [event for event in self._events if not event.query()]
+        return not self._events
 
     def finishes_by(self, deadline: float) -> bool:
         """Wait, but no later than this `time.monotonic()`. An event wait has no time limit, so this polls."""
@@ -44,7 +45,7 @@ class Readback:
 
     def read(self) -> dict[Any, Any]:
         """Plain numbers. Waits for the copies, but not for work queued after them."""
-        while self._events:
-            self._events[-1].synchronize()
-            del self._events[-1:]
+        for event in self._events:
+            event.synchronize()
+        self._events = []
         return {key: value.item() if isinstance(value, torch.Tensor) else value for key, value in self._copies.items()}

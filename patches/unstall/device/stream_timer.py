@@ -19,17 +19,20 @@ class StreamInterval:
         self._events.append(self._mark())
 
     def finished(self) -> bool:
-        return all(event.query() for event in self._events)
+        if self._events and all(event.query() for event in self._events):
+            self._measure()
+        return not self._events
 
     def __float__(self) -> float:
         if self._events:
-            start, end = self._events
-            if not self.finished():
-                start.synchronize()
-                end.synchronize()
-            self._seconds = start.elapsed_time(end) / 1000
-            self._events = []
+            for event in self._events:
+                event.synchronize()
+            self._measure()
         return self._seconds
+
+    def _measure(self) -> None:
+        start, end = self._events
+        self._seconds, self._events = start.elapsed_time(end) / 1000, []
 
     def _mark(self) -> Any:
         return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))

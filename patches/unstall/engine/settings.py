@@ -34,7 +34,7 @@ class Settings:
         if vote_lag not in (0, 1):
             raise UnstallError(f"vote_lag is {vote_lag!r}. Use 1 (read a step later) or 0 (read at once).")
 
-        switched_off = {}
+        switched_off: dict[str, str] = {}
         demanded = set() if only is None else _names(only, known, "only")
         if only is not None:
             needed = {each.name for patch in patches if patch.name in demanded for each in _with_needs(patch)}

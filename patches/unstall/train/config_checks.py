@@ -56,7 +56,7 @@ def check_files(config: Any) -> None:
     make_it = "Set model.data.data_prefix=[PREFIX], where `unstall prepare-data` has written PREFIX.bin and PREFIX.idx."
     if not data.get("data_prefix"):  # also when it is ???
         raise UnstallError(f"no training data is given. {make_it}")
-    for prefix in _prefixes(data.data_prefix):
+    for prefix in _prefixes(data["data_prefix"]):
         for path in (Path(f"{prefix}.bin"), Path(f"{prefix}.idx")):
             if not path.is_file():
                 raise UnstallError(f"the data file {path} does not exist. {make_it}")

@@ -18,7 +18,7 @@ _WIDE_ENCODINGS = {
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
 }
 _UNDECODABLE = "\udcff"  # no valid text holds a lone surrogate, so this one can mark bad bytes
-codecs.register_error("unstall.mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("unstall.mark", lambda error: (_UNDECODABLE, error.end))
 
 
 def read_documents(

@@ -1,0 +1,37 @@
+import os
+
+import pytest
+
+import unstall
+from nullgpu import activate
+
+ENVIRONMENT_WITHOUT_NULLGPU = pytest.StashKey[dict]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-gpu", action="store_true", help="use the machine's GPU instead of nullgpu")
+
+
+def pytest_configure(config):
+    for name in list(os.environ):
+        if name.startswith(("UNSTALL", "SLURM_")):
+            del os.environ[name]
+    os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="disabled", HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
+    config.stash[ENVIRONMENT_WITHOUT_NULLGPU] = dict(os.environ)
+    if not config.getoption("--real-gpu"):
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        os.environ.update(activate.environment(devices=4))
+        activate.install()
+
+
+@pytest.fixture
+def plain_environment(pytestconfig):
+    return dict(pytestconfig.stash[ENVIRONMENT_WITHOUT_NULLGPU])
+
+
+@pytest.fixture(autouse=True)
+def stock_again(tmp_path, monkeypatch):
+    """Each test starts unpatched, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    yield
+    unstall.revert()

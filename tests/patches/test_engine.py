@@ -1,0 +1,156 @@
+import functools
+import importlib
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+import unstall
+from unstall.engine import Library, Patch, Settings, Target
+from unstall.engine.fingerprint import fingerprint
+from unstall.engine.patch_set import PatchSet
+from unstall.fixes import PATCHES
+
+SOURCE = """
+__version__ = "1.21.0rc0+b850d14"
+
+def greet():
+    return "hello"
+
+class Door:
+    @property
+    def state(self):
+        return "shut"
+"""
+
+
+def shout(original, *args):
+    return original(*args).upper()
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    """Writes a small library to patch, and returns a function that imports it."""
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "some_library.py").write_text(SOURCE)
+    yield lambda: importlib.import_module("some_library")
+    sys.modules.pop("some_library", None)
+
+
+LOUD = Patch(
+    "loud",
+    "why",
+    Library("some_library", ">=1.21,<1.22"),
+    (Target("some_library:greet", shout), Target("some_library:Door.state", shout)),
+    "upstream",
+    "never",
+)
+
+
+def applied(*patches, only=None):
+    patch_set = PatchSet()
+    patch_set.apply(patches, Settings.choose(patches, (), only, 1))
+    return patch_set
+
+
+def test_apply_twice_then_revert(library):
+    module = library()
+    stock = module.greet, module.Door.state
+    patch_set = applied(LOUD)
+    once = module.greet
+    patch_set.apply((LOUD,), Settings())
+    assert module.greet is once
+    assert (module.greet(), module.Door().state) == ("HELLO", "SHUT")
+    patch_set.revert()
+    assert (module.greet, module.Door.state) == stock
+
+
+def test_a_library_is_patched_when_it_is_imported(library):
+    patch_set = applied(LOUD)
+    assert (patch_set.status(LOUD).state, "some_library" in sys.modules) == ("waiting", False)
+    assert library().greet() == "HELLO"
+    assert patch_set.status(LOUD).state == "applied"
+
+
+def test_revert_cancels_a_waiting_patch(library):
+    applied(LOUD).revert()
+    assert library().greet() == "hello"
+
+
+def test_revert_keeps_a_strangers_wrapper(library):
+    module, patch_set = library(), applied(LOUD)
+    ours = module.greet
+    theirs = module.greet = functools.wraps(ours)(lambda: ours() + "!")
+    patch_set.revert()
+    assert (module.greet, module.greet()) == (theirs, "hello!")
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"targets": (*LOUD.targets, Target("some_library:gone", shout))}, "some_library:gone is missing"),
+        ({"targets": (*LOUD.targets, Target("some_library:greet", None, "0" * 12))}, "differs from the code"),
+        ({"library": Library("some_library", ">=2")}, "1.21.0rc0+b850d14 is outside >=2"),
+        ({"library": Library("not_installed", ">=1")}, "not_installed is not installed"),
+    ],
+)
+def test_a_patch_that_does_not_fit_is_skipped_whole(library, change, reason):
+    module, misfit = library(), replace(LOUD, **change)
+    dependent = replace(LOUD, name="dependent", requires=(misfit,))
+    statuses = applied(misfit, dependent).statuses()
+    assert [(status.state, reason in status.reason) for status in statuses] == [("skipped", True)] * 2
+    assert module.greet() == "hello"
+    with pytest.raises(unstall.UnstallError, match="patch loud cannot be applied"):
+        applied(misfit, only=["loud"])
+
+
+def test_a_fingerprint_sees_code_but_not_prose(tmp_path):
+    def of(name, source):
+        (tmp_path / name).write_text(source)
+        exec(compile(source, tmp_path / name, "exec"), names := {})
+        return fingerprint(names["f"])
+
+    plain = of("a.py", "def f(x):\n    return x + 1\n")
+    assert plain == of("b.py", 'if 1:\n  def f( x ):\n    """Doc."""\n# note\n    return (x+1)\n')
+    assert plain != of("c.py", "def f(x):\n    return x + 2\n")
+
+
+def states(**arguments):
+    importlib.import_module("nemo.collections.nlp.models.language_modeling.megatron_gpt_model")
+    return {status.name: status.state for status in unstall.apply(**arguments)}
+
+
+def test_every_patch_fits_the_pinned_stack():
+    assert states() == {patch.name: "applied" for patch in PATCHES}
+    unstall.revert()
+    assert {status.state for status in unstall.status()} == {"off"}
+
+
+def test_the_environment_beats_the_arguments(monkeypatch):
+    monkeypatch.setenv("UNSTALL_SKIP", " step_vote, grad_clip,")
+    found = states(only=["grad_clip", "time_limit", "step_timing"])
+    assert [name for name, state in found.items() if state == "applied"] == ["stream_timers", "step_timing"]
+    monkeypatch.setenv("UNSTALL", "OFF")
+    assert set(states(only=["step_timing"]).values()) == {"off"}
+
+
+@pytest.mark.parametrize(
+    ("environment", "arguments", "message"),
+    [
+        ({"UNSTALL_SKIP": "run_ahed"}, {}, "UNSTALL_SKIP names an unknown patch, 'run_ahed'. Did you mean run_ahead"),
+        ({}, {"skip": ["nope"]}, "skip names an unknown patch, 'nope'"),
+        ({"UNSTALL": "of"}, {}, "UNSTALL=of is not understood"),
+        ({}, {"vote_lag": 2}, "vote_lag is 2"),
+    ],
+)
+def test_bad_settings_are_named(monkeypatch, environment, arguments, message):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(unstall.UnstallError, match=message):
+        unstall.apply(**arguments)
+
+
+def test_unstall_loads_no_library_by_itself(plain_environment):
+    code = "import sys, unstall.cli; unstall.apply(); print({'torch', 'nemo', 'nullgpu'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], env=plain_environment, text=True) == "set()\n"

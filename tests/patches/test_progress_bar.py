@@ -1,0 +1,53 @@
+import pytest
+from pytorch_lightning.callbacks import LambdaCallback, TQDMProgressBar
+
+import nullgpu
+import unstall
+from toys import StuckDevice, Toy, fit, fit_counting_syncs
+
+
+def counting_model():
+    return Toy(lambda module, loss: module.log("count", float(module.global_step), prog_bar=True))
+
+
+@pytest.mark.parametrize("bar", [True, False])
+@pytest.mark.parametrize(("skip", "files"), [(["progress_bar"], {"apply_func.py"}), ([], set())])
+def test_bar_metrics_wait_only_without_the_patch(skip, files, bar):
+    unstall.apply(skip=skip)
+    assert fit_counting_syncs(enable_progress_bar=bar)[1] == files
+
+
+def test_the_bar_shows_the_newest_finished_value():
+    shown = []
+
+    class Bar(TQDMProgressBar):
+        def on_train_batch_end(self, trainer, *args):
+            super().on_train_batch_end(trainer, *args)
+            shown.append(self.get_metrics(trainer, args[0])["count"])
+
+    unstall.apply()
+    fit(counting_model(), [Bar(), StuckDevice(2, 1000, nullgpu.finish_queued_work)])
+    assert shown == [0, 1, 1, 1, 4, 5]
+
+
+def test_a_custom_bar_finds_its_metric_at_the_first_step():
+    found = []
+
+    class Bar(TQDMProgressBar):
+        def get_metrics(self, trainer, module):
+            found.append(super().get_metrics(trainer, module)["count"])
+            return {}
+
+    unstall.apply()
+    fit(counting_model(), [Bar(), StuckDevice(0, 0.3)], steps=1)
+    assert found[0] == 0
+
+
+@pytest.mark.portable
+def test_a_users_own_read_is_current():
+    read = []
+    reader = LambdaCallback(on_train_batch_end=lambda trainer, *_: read.append(trainer.progress_bar_metrics["count"]))
+    unstall.apply()
+    trainer = fit(counting_model(), [reader, StuckDevice(1, 0.3)], steps=3)
+    unstall.revert()
+    assert repr([*read, trainer.progress_bar_metrics["count"]]) == "[0.0, 1.0, 2.0, 2.0]"

@@ -1,0 +1,34 @@
+import os
+from datetime import timedelta
+
+import pytest
+from pytorch_lightning.callbacks import Timer
+
+import unstall
+from ranks import launch
+from toys import fit
+
+
+def fit_with_an_odd_rank(rank, environment, arguments, skip=()):
+    os.environ.update(environment if rank == 1 else {})
+    unstall.apply(skip=skip, **arguments if rank == 1 else {})
+    fit(callbacks=[Timer(timedelta(days=1))], devices=2, strategy="ddp")
+
+
+@pytest.mark.parametrize(
+    ("environment", "arguments", "named"),
+    [
+        ({"UNSTALL_SKIP": "time_limit"}, {}, "rank 1 has all but time_limit"),
+        ({"UNSTALL": "off"}, {}, "rank 1 has no patches"),
+        ({}, {"vote_lag": 0}, "rank 1 has all patches with vote_lag=0"),
+    ],
+)
+def test_a_rank_that_differs_is_an_error_at_start_up(environment, arguments, named):
+    outcomes = launch(fit_with_an_odd_rank, 2, environment, arguments)
+    assert all(outcome.exit_code for outcome in outcomes)
+    assert named in outcomes[0].output
+
+
+def test_without_the_check_the_ranks_issue_different_collectives():
+    outcomes = launch(fit_with_an_odd_rank, 2, {"UNSTALL_SKIP": "time_limit"}, {}, ["same_patches"])
+    assert "but rank 1 called Broadcast" in outcomes[0].output  # where NCCL would hang, nullgpu says so

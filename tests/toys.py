@@ -1,0 +1,86 @@
+"""A small Lightning job, and ways to watch it."""
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+import nullgpu
+from probe import RecordingLogger, SyncCounter
+
+
+class Toy(LightningModule):
+    """`during_step(module, loss)` runs inside the optimizer closure."""
+
+    def __init__(self, during_step=lambda module, loss: module.log("loss", loss, prog_bar=True)):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = torch.nn.Linear(4, 1)
+        self.during_step = during_step
+
+    def training_step(self, batch, batch_idx):
+        loss = self.layer(batch).square().mean()
+        self.during_step(self, loss)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.layer(batch).square().mean(), on_step=True, on_epoch=True, prog_bar=True)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.05)
+
+
+def batches(count, seed=0):
+    data = torch.randn(count, 2, 4, generator=torch.Generator().manual_seed(seed))
+    return torch.utils.data.DataLoader(data, batch_size=None)
+
+
+def fit(model=None, callbacks=(), steps=6, validate=False, seed=0, **settings):
+    defaults = {
+        "accelerator": "gpu",
+        "devices": 1,
+        "max_epochs": 1,
+        "log_every_n_steps": 1,
+        "num_sanity_val_steps": 0,
+        "logger": RecordingLogger(),
+        "enable_checkpointing": False,
+        "enable_model_summary": False,
+        "use_distributed_sampler": False,
+    }
+    trainer = Trainer(callbacks=list(callbacks), **defaults | settings)
+    trainer.fit(model or Toy(), batches(steps, seed), batches(2) if validate else None)
+    return trainer
+
+
+def fit_counting_syncs(model=None, callbacks=(), warm_up_steps=1, **settings):
+    """The trainer, and the files in which steady steps waited for their own work."""
+    with nullgpu.record_waits() as waits:
+        counter = SyncCounter(waits, warm_up_steps)
+        trainer = fit(model, [counter, *callbacks], **settings)
+    assert counter.steady_steps
+    return trainer, {site.rpartition("/")[2].partition(":")[0] for step in counter.steady_steps for site in step}
+
+
+def occupy(seconds):
+    """Keep the current stream busy. Returns an event that passes when it is free again."""
+    torch.cuda._sleep(int(seconds * 1e9))
+    return torch.cuda.current_stream().record_event()
+
+
+class StuckDevice(Callback):
+    """Sticks the device at the start of one step, and notes each later optimizer step that the host reaches meanwhile."""
+
+    def __init__(self, step, seconds, release=None):
+        self.step, self.seconds, self.release = step, seconds, release
+        self.freed = None
+        self.reached = []
+
+    def on_train_batch_start(self, trainer, *args):
+        if trainer.global_step == self.step:
+            self.freed = occupy(self.seconds)
+
+    def on_before_optimizer_step(self, trainer, *args):
+        if self.freed and not self.freed.query():
+            self.reached.append(trainer.global_step - self.step)
+
+    def on_train_batch_end(self, trainer, *args):
+        if self.release and trainer.global_step == self.step + 2:
+            self.release()
