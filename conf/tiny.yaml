@@ -4,7 +4,7 @@ defaults: [megatron_gpt_config, recipe/device_timing, _self_]
 name: tiny
 
 unstall:
-  sample_corpus: nemo_experiments/sample_corpus/pydoc_topics
+  sample_corpus: &corpus nemo_experiments/sample_corpus/pydoc_topics
 
 trainer:
   devices: 4
@@ -35,7 +35,7 @@ model:
   make_vocab_size_divisible_by: 8
   tokenizer: {library: byte-level, type: null}
   data:
-    data_prefix: ['${unstall.sample_corpus}']
+    data_prefix: [*corpus]
     splits_string: 80,10,10
     num_workers: 0
   optim:

@@ -66,7 +66,7 @@ def occupy(seconds):
 
 
 class StuckDevice(Callback):
-    """Sticks the device at the start of one step, and notes each later optimizer step that the host reaches meanwhile."""
+    """Sticks the device at the start of one step, and notes the optimizer steps that the host then reaches."""
 
     def __init__(self, step, seconds, release=None):
         self.step, self.seconds, self.release = step, seconds, release

@@ -40,7 +40,9 @@ def test_every_rank_says_what_is_wrong_and_exits(tmp_path, overrides, environmen
 
 
 def run_plainly(python, environment):
-    result = subprocess.run([python, SCRIPT, "--config-name", "tiny"], env=environment, capture_output=True, text=True)
+    result = subprocess.run(
+        [python, SCRIPT, "--config-name", "tiny"], env=environment, capture_output=True, encoding="utf-8"
+    )
     return result.returncode, result.stdout + result.stderr
 
 

@@ -22,7 +22,9 @@ ALL_APPLIED = f"unstall: {len(PATCHES)} of {len(PATCHES)} patches applied"
 
 def start(command, inherited=os.environ, **environment):
     environment = inherited | {name: str(value) for name, value in environment.items()}
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8"
+    )
 
 
 def finish(*processes):

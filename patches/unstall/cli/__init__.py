@@ -1,12 +1,34 @@
-"""The `unstall` command."""
+"""The `unstall` command. Each module here holds one subcommand, under the module's own name."""
+
+import importlib
+import pkgutil
+from typing import Any
 
 import click
 
-from unstall.cli.prepare_data import prepare_data
-from unstall.cli.train import train
+from unstall.errors import UnstallError
 
 
-@click.group(commands=[train, prepare_data])
+class _Commands(click.Group):
+    """Imports only the subcommand that is run."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(m.name.replace("_", "-") for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_"))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        name = cmd_name.replace("-", "_")
+        return getattr(importlib.import_module(f"{__name__}.{name}"), name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except UnstallError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands)
 @click.version_option(package_name="unstall")
 def main() -> None:
     """Keep long NeMo and Lightning training jobs moving."""

@@ -42,7 +42,10 @@ def config_folder() -> Path:
 
 
 def _train(config: Any) -> None:
-    settings = config.get("unstall") or {}
+    from omegaconf import OmegaConf, open_dict
+
+    with open_dict(config):  # NeMo pickles the whole config into each checkpoint, which must hold nothing of ours
+        settings = config.pop("unstall", None) or {}
     for key in set(settings) - _SETTINGS:
         raise UnstallError(f"unstall.{key} is not a setting. The settings are: {', '.join(sorted(_SETTINGS))}.")
     unstall.apply(skip=settings.get("skip") or (), vote_lag=settings.get("vote_lag", 1))
@@ -58,7 +61,6 @@ def _train(config: Any) -> None:
     from nemo.collections.nlp.parts.megatron_trainer_builder import MegatronTrainerBuilder
     from nemo.utils import logging
     from nemo.utils.exp_manager import exp_manager
-    from omegaconf import OmegaConf
 
     logging.info("Configuration:\n%s", OmegaConf.to_yaml(config))
     trainer = MegatronTrainerBuilder(config).create_trainer()
