@@ -4,12 +4,15 @@ import importlib.util
 import math
 import os
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from collections.abc import Iterable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
+from typing import Any
 
 from nullgpu import control, library
 from nullgpu.errors import NullGpuError
+
+STAND_INS = os.path.join(os.path.dirname(__file__), "standins")
 
 
 def environment(devices: int, values: bool = True, kernel_time: float = 0, grace: float = math.inf) -> dict[str, str]:
@@ -29,7 +32,30 @@ def environment(devices: int, values: bool = True, kernel_time: float = 0, grace
 
 def install() -> None:
     sys.meta_path.insert(0, _TorchFinder())
-    sys.path.append(os.path.join(os.path.dirname(__file__), "standins"))  # last, so a real package wins
+    sys.meta_path.append(_StandIns())
+
+
+class _StandIns:
+    """Asked last, so a real package wins."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = None if path else PathFinder.find_spec(name, [STAND_INS])
+        return spec if spec and _has_nemo_1() else None
+
+    def find_distributions(self, context: Any) -> Iterable[Any]:
+        """megatron-core asks for Transformer Engine's version."""
+        from importlib.metadata import MetadataPathFinder
+
+        if not (context.name and _has_nemo_1()):
+            return ()
+        return MetadataPathFinder.find_distributions(type(context)(name=context.name, path=[STAND_INS]))
+
+
+def _has_nemo_1() -> bool:
+    """Later releases run without apex and Transformer Engine, and would take the stand-ins for the whole thing."""
+    nemo = importlib.util.find_spec("nemo")
+    folders = nemo.submodule_search_locations if nemo else None
+    return bool(folders) and not any(os.path.isdir(os.path.join(folder, "lightning")) for folder in folders or ())
 
 
 class _TorchFinder:

@@ -60,8 +60,9 @@ def _run(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
 def _run_in_float32(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     wide_args, wide_kwargs = _widen(args), {name: _widen(value) for name, value in kwargs.items()}
     values = op(*wide_args, **wide_kwargs)
-    for position, argument in enumerate(op._schema.arguments if op._schema.is_mutable else ()):
-        if argument.alias_info is not None and argument.alias_info.is_write:
+    for position, argument in enumerate(op._schema.arguments):
+        # Batch norm's schema does not admit that it updates its running statistics.
+        if argument.name.startswith("running_") or (argument.alias_info is not None and argument.alias_info.is_write):
             if position < len(args):
                 _write_back(args[position], wide_args[position])
             else:

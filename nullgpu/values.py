@@ -23,6 +23,7 @@ _COPIES = (torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default)
 _MISSING_LIBRARY = re.compile(
     r"nullgpu|CUDA (driver )?error|dlopen|dlsym|cu(blas|dnn|fft|solver|sparse)", re.IGNORECASE
 )
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _CPU = torch.device("cpu")
 _FAILED = object()
 
@@ -30,6 +31,13 @@ _FAILED = object()
 class ComputeValues(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if _is_composite(op):  # under inference mode, these arrive whole
+            with ComputeValues():
+                return op._op_dk(_COMPOSITE, *args, **kwargs)
+        if op is torch.ops.aten.index_put.default and _in_index_backward():
+            # PyTorch picks this operator here only because a dispatch mode is on. A GPU's backward skips its range
+            # check, and so its two waits.
+            op, args = torch.ops.aten._index_put_impl_.default, (*args, True)
         if not _has_kernel(op):
             return op(*args, **kwargs)
         inputs = [*_tensors(args), *_tensors(kwargs.values())]
@@ -42,6 +50,20 @@ class ComputeValues(TorchDispatchMode):
             return _copy(op, args, kwargs) if op in _COPIES else _compute(op, args, kwargs, inputs, device)
         finally:
             library.nullgpu_leave_operator()
+
+
+@functools.cache
+def _is_composite(op: Any) -> bool:
+    def has(key: Any) -> bool:
+        return op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+    keys = torch._C.DispatchKey
+    return has(_COMPOSITE) and not any(map(has, (keys.CUDA, keys.CompositeExplicitAutograd)))
+
+
+def _in_index_backward() -> bool:
+    node = torch._C._current_autograd_node()
+    return node is not None and node.name() == "IndexBackward0" and not torch.is_grad_enabled()
 
 
 @functools.cache
@@ -63,6 +85,8 @@ def _compute(op: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor], device
     seed = host_operators.seed_for(op, args, kwargs, device)
     result = _run_on_device(op, args, kwargs)
     guessed = native().nullgpu_operator_read_back()
+    if guessed and any(argument.is_out for argument in op._schema.arguments):
+        raise UnsupportedOperator(op, "its out= argument may be sized by values on the device")
     outputs = list(_tensors([result]))
     if not guessed and _skipped(inputs + outputs):
         for output in outputs:
@@ -74,7 +98,7 @@ def _compute(op: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor], device
     values = host_operators.run(op, _on_host(args, op), host_kwargs, seed)
     if not any(returned.alias_info for returned in op._schema.returns):
         return _store(op, result, values, device, guessed)
-    return args[0] if result is _FAILED and "out" not in kwargs else _checked(op, result)
+    return args[0] if result is _FAILED else result
 
 
 def _run_on_device(op: Any, args: Any, kwargs: Any) -> Any:
@@ -88,20 +112,16 @@ def _run_on_device(op: Any, args: Any, kwargs: Any) -> Any:
         raise
 
 
-def _checked(op: Any, result: Any) -> Any:
-    if result is _FAILED:
-        raise UnsupportedOperator(op, "it sizes a given output by values on the device")
-    return result
-
-
 def _store(op: Any, result: Any, values: Any, device: torch.device, guessed: bool) -> Any:
     """Put the CPU's values into the device's outputs, whose shapes are wrong if they rest on a read-back."""
     if isinstance(values, (list, tuple)):
         outputs = [_FAILED] * len(values) if result is _FAILED else result
-        return type(values)([_store(op, *pair, device, guessed) for pair in zip(outputs, values, strict=True)])
+        # Later outputs of a tuple may be scratch for the backward pass, which the CPU and CUDA shape differently.
+        free = [guessed or (position > 0 and not isinstance(values, list)) for position in range(len(values))]
+        return type(values)([_store(op, a, b, device, c) for a, b, c in zip(outputs, values, free, strict=True)])
     if result is None or not isinstance(values, torch.Tensor):
         return result if values is None and result is not _FAILED else values
-    if result is _FAILED or (guessed and result.shape != values.shape):
+    if result is _FAILED or (guessed and result.numel() != values.numel()):
         result = torch.empty(values.shape, dtype=values.dtype, device=device)
     if result.numel() != values.numel():
         raise UnsupportedOperator(op, f"CUDA returns shape {list(result.shape)} and the CPU {list(values.shape)}")

@@ -19,4 +19,5 @@ def _import_from(name: str, folders: list[str]) -> None:
 _import_from("nullgpu", [os.path.dirname(os.path.dirname(_BOOT))])
 importlib.import_module("nullgpu.activate").install()
 # Then the sitecustomize that this one hides, if there is one.
-_import_from("sitecustomize", [folder for folder in sys.path if not folder.endswith(os.path.join("nullgpu", "boot"))])
+_position = next((index for index, folder in enumerate(sys.path) if os.path.abspath(folder) == _BOOT), len(sys.path))
+_import_from("sitecustomize", sys.path[_position + 1 :])

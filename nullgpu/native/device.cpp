@@ -1,4 +1,5 @@
 // The emulated devices: how many there are and what they claim to be (roughly an A100).
+#include <dlfcn.h>
 #include <driver_types.h>
 
 #include <cstring>
@@ -84,12 +85,18 @@ API int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
 // Nothing is ever being captured into a graph.
 API int cudaStreamIsCapturing(void*, int* status) { return answer(status, cudaStreamCaptureStatusNone); }
 API int cudaStreamGetCaptureInfo_v2(void* stream, int* status) { return cudaStreamIsCapturing(stream, status); }
+API int cudaStreamGetCaptureInfo(void* stream, int* status) { return cudaStreamIsCapturing(stream, status); }
 API int cudaStreamBeginCapture() { return fail("CUDA graphs are not emulated"); }
 API int cudaThreadExchangeStreamCaptureMode() { return cudaSuccess; }
 API int cudaProfilerStart() { return cudaSuccess; }
 API int cudaProfilerStop() { return cudaSuccess; }
 
-// PyTorch looks these up in libcuda.so.1, which is this library's soname.
+// PyTorch looks driver functions up in libcuda.so.1, which is this library's soname, or through the runtime.
+API int cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long, int* status) {
+  static void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  *function = dlsym(self, name);
+  return status ? answer(status, !*function) : cudaSuccess;
+}
 API int cuCtxGetCurrent(void** context) { return answer(context, &settings); }
 API int cuDevicePrimaryCtxGetState(int, unsigned* flags, int* active) {
   *flags = 0;

@@ -74,6 +74,13 @@ API int cudaLaunchKernel(const void* kernel, dim3, dim3, void** arguments, size_
   return cudaSuccess;
 }
 
+// CUDA 13's launch stubs go through these.
+API int __cudaGetKernel(const void** handle, const void* kernel) { return *handle = kernel, cudaSuccess; }
+API int __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t shared_bytes, void* stream) {
+  return cudaLaunchKernel(kernel, grid, block, arguments, shared_bytes, stream);
+}
+API int cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel) { return launch(kernel, config->stream); }
+
 API int cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   attributes->ptxVersion = attributes->binaryVersion = 80;
   attributes->maxThreadsPerBlock = 1024;

@@ -1,8 +1,11 @@
 // Allocations and copies, and the poison that hides an asynchronous copy until the host has seen it finish.
 #include <driver_types.h>
 
+#include <algorithm>
+#include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <list>
 #include <map>
 #include <utility>
 
@@ -18,6 +21,7 @@ using Guard = std::lock_guard<std::recursive_mutex>;
 using Regions = std::map<const char*, size_t>;
 auto& pinned_regions = *new Regions;
 auto& device_regions = *new Regions;
+auto& hidden_copies = *new std::list<std::shared_ptr<HiddenCopy>>;
 long copies_made = 0;
 
 struct Download {
@@ -55,29 +59,61 @@ int release(Regions& regions, void* pointer) {
   return cudaSuccess;
 }
 
+// These two bytes, repeated, are NaN in every float type and unlikely as anything else.
+char poison_at(const char* address) { return reinterpret_cast<uintptr_t>(address) % 2 ? '\xff' : '\xf5'; }
+
+void poison(const HiddenCopy& copy) {
+  for (char* byte = copy.destination; byte < copy.destination + copy.data.size(); byte++) *byte = poison_at(byte);
+}
+
+// False once the host has written there, as it does when the allocator hands a freed buffer out again.
+bool reveal(const HiddenCopy& copy) {
+  for (char* byte = copy.destination; byte < copy.destination + copy.data.size(); byte++)
+    if (*byte != poison_at(byte)) return false;
+  memcpy(copy.destination, copy.data.data(), copy.data.size());
+  return true;
+}
+
+bool overlaps(const HiddenCopy& copy, const char* start, size_t bytes) {
+  return !copy.delivered && copy.destination < start + bytes && start < copy.destination + copy.data.size();
+}
+
 void hide(const Download& download) {
   Guard guard(state_lock());
-  char* start = download.destination;
-  download.stream->tail.copies.push_back(
-      std::make_shared<HiddenCopy>(HiddenCopy{start, {start, start + download.bytes}, ++copies_made}));
-  memset(start, POISON, download.bytes);
+  char *start = download.destination, *end = start + download.bytes;
+  auto copy = std::make_shared<HiddenCopy>(HiddenCopy{start, {start, end}, ++copies_made});
+  // A copy onto an earlier one takes over the rest of it, so that each byte has one owner.
+  for (auto& earlier : hidden_copies) {
+    if (!overlaps(*earlier, start, download.bytes)) continue;
+    char *first = earlier->destination, *last = first + earlier->data.size();
+    auto untouched = [](char* from, char* to) {
+      return from < to && std::all_of(from, to, [](char& byte) { return byte == poison_at(&byte); });
+    };
+    if (untouched(end, last)) copy->data.insert(copy->data.end(), earlier->data.end() - (last - end), earlier->data.end());
+    if (untouched(first, start)) {
+      copy->data.insert(copy->data.begin(), earlier->data.begin(), earlier->data.begin() + (start - first));
+      copy->destination = first;
+    }
+    earlier->delivered = true;
+  }
+  hidden_copies.remove_if([](auto& earlier) { return earlier->delivered; });
+  hidden_copies.push_back(copy);
+  download.stream->tail.copies.push_back(copy);
+  poison(*copy);
 }
 
 // An upload queued behind a download reads the downloaded data, although the host may not.
 void lend_hidden_copies(Stream* stream, const char* source, size_t bytes) {
   Guard guard(state_lock());
-  for (auto& copy : stream->tail.copies) {
-    if (copy->delivered || copy->destination >= source + bytes || source >= copy->destination + copy->data.size()) continue;
-    memcpy(copy->destination, copy->data.data(), copy->data.size());
-    lent_copies.push_back(copy);
-  }
+  for (auto& copy : stream->tail.copies)
+    if (overlaps(*copy, source, bytes) && reveal(*copy)) lent_copies.push_back(copy);
 }
 
 void settle_copies() {
   if (downloads_to_hide.empty() && lent_copies.empty()) return;
   Guard guard(state_lock());
   for (auto& copy : std::exchange(lent_copies, {}))
-    if (!copy->delivered) memset(copy->destination, POISON, copy->data.size());
+    if (!copy->delivered) poison(*copy);
   for (auto& download : std::exchange(downloads_to_hide, {})) hide(download);
 }
 
@@ -85,8 +121,7 @@ void settle_copies() {
 
 void deliver(Point& point) {
   for (auto& copy : std::exchange(point.copies, {})) {
-    if (std::exchange(copy->delivered, true)) continue;
-    memcpy(copy->destination, copy->data.data(), copy->data.size());
+    if (!std::exchange(copy->delivered, true)) reveal(*copy);
     copy->data = {};
   }
 }

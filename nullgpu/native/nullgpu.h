@@ -13,14 +13,13 @@
 namespace nullgpu {
 
 constexpr double NEVER = std::numeric_limits<double>::infinity();
-constexpr int POISON = 0xff;  // NaN in every float type, -1 in every signed integer
 
 // A device-to-host copy whose data the host has no right to see yet.
 struct HiddenCopy {
   char* destination;
   std::vector<char> data;
   long order;
-  bool delivered = false;
+  bool delivered = false;  // or dropped
 };
 
 // A place in a stream's queue.

@@ -1,10 +1,12 @@
 // Streams, events and the host's waits for them.
 #include <dlfcn.h>
 #include <driver_types.h>
+#include <execinfo.h>
 #include <pthread.h>
 
 #include <algorithm>
 #include <chrono>
+#include <cstring>
 #include <map>
 #include <thread>
 #include <unordered_set>
@@ -78,15 +80,20 @@ void finish_now_if(Predicate chosen) {
   for (Event* event : events) finish(event->point);
 }
 
-// NCCL's watchdog thread polls events all the time. What it sees tells the program nothing.
-bool on_python_thread() {
-  static auto thread_state = reinterpret_cast<void* (*)()>(dlsym(RTLD_DEFAULT, "PyGILState_GetThisThreadState"));
-  return !thread_state || thread_state();
+// PyTorch's allocators and NCCL's watchdog query events too, and what they see tells the program nothing. Their
+// calls come from deep in C++, and the program's almost straight from the Python bindings.
+bool asked_by_program() {
+  void* callers[8];
+  int depth = backtrace(callers, std::size(callers));
+  return std::any_of(callers, callers + depth, [](void* address) {
+    Dl_info caller;
+    return dladdr(address, &caller) && strstr(caller.dli_fname, "libtorch_python");
+  });
 }
 
 int query(Point& point) {
   if (now() < point.done_at) return cudaErrorNotReady;
-  if (on_python_thread()) deliver(point);
+  if (!point.copies.empty() && asked_by_program()) deliver(point);
   return cudaSuccess;
 }
 
