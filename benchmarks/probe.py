@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, Trainer
-from pytorch_lightning.loggers import Logger
 
 import nullgpu
+from lightning_api import Callback, Logger, Trainer
 
 SCRIPT = Path(__file__).resolve().parents[1] / "train" / "megatron_gpt_pretraining.py"
 WARM_UP_STEPS = 3

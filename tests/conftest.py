@@ -2,9 +2,16 @@ import os
 
 import pytest
 
+import stack
 import unstall
 from nullgpu import activate
 
+# What each stack cannot import.
+collect_ignore = [
+    *([] if stack.NEMO else ["nemo_any"]),
+    *([] if stack.NEMO.startswith("1.") else ["nemo1"]),
+    *([] if stack.NEMO.startswith("2.") else ["nemo2"]),
+]
 ENVIRONMENT_WITHOUT_NULLGPU = pytest.StashKey[dict]()
 
 

@@ -10,11 +10,13 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import stack
+
 REPOSITORY = Path(__file__).resolve().parents[1]
 HANG_SECONDS = 300
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["nemo.collections.nlp.models.language_modeling.megatron_gpt_model", "pytest"])
+_context.set_forkserver_preload([*stack.GPT_MODULES, "lightning_api", "pytest"])
 
 
 @dataclass
@@ -77,7 +79,7 @@ def _run_rank(function, args, rank, ranks, port, stem):
     place = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": "test"}
     os.environ.update({name: str(value) for name, value in place.items()})
-    sys.modules["pytorch_lightning"].utilities.rank_zero_only.rank = rank  # it was read when the server imported
+    sys.modules["lightning_api"].pl.utilities.rank_zero_only.rank = rank  # it was read when the server imported
     stem.with_suffix(".value").write_bytes(pickle.dumps(function(rank, *args)))
 
 

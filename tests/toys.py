@@ -1,9 +1,9 @@
 """A small Lightning job, and ways to watch it."""
 
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
 
 import nullgpu
+from lightning_api import Callback, LightningModule, Trainer
 from probe import RecordingLogger, SyncCounter
 
 

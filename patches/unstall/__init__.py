@@ -1,7 +1,16 @@
 """Keeps long NeMo and Lightning training jobs moving. Importing this package changes nothing."""
 
-from unstall.api import apply, revert, status
-from unstall.engine import PatchStatus
-from unstall.errors import UnstallError
+# The start-up hook imports this file in every Python process, so it imports nothing itself, not even typing.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from unstall.api import PatchStatus, UnstallError, apply, revert, status
 
 __all__ = ["PatchStatus", "UnstallError", "apply", "revert", "status"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'unstall' has no attribute {name!r}")
+    from unstall import api
+
+    return getattr(api, name)

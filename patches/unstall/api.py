@@ -3,25 +3,45 @@
 from collections.abc import Iterable
 
 from unstall.engine import PatchStatus, Settings, engine
+from unstall.errors import UnstallError
 from unstall.fixes import PATCHES
+
+__all__ = ["PatchStatus", "UnstallError", "apply", "apply_unless_chosen", "check_environment", "revert", "status"]
+
+_program_has_chosen = False
 
 
 def apply(*, skip: Iterable[str] = (), only: Iterable[str] | None = None, vote_lag: int = 1) -> list[PatchStatus]:
     """Patch the libraries that are loaded now, and the others when they are imported. Call it before `fit`.
 
     `skip` leaves patches out. `only` applies just those named and what they need, and raises if one does not fit.
-    `vote_lag=0` reads each stop vote at once, at the price of a host sync. `UNSTALL=off` and `UNSTALL_SKIP` beat
-    these arguments. Calling it again with the same arguments does nothing.
+    `vote_lag=0` reads each stop vote at once, at the price of a host sync. `UNSTALL=off`, `UNSTALL_SKIP` and
+    `UNSTALL_VOTE_LAG` beat these arguments. Calling it again with the same arguments does nothing.
     """
+    global _program_has_chosen
+    _program_has_chosen = True
     engine.apply(PATCHES, Settings.choose(PATCHES, skip, only, vote_lag))
     return status()
 
 
 def revert() -> None:
     """Go back to stock behaviour. Call it outside `fit`."""
+    global _program_has_chosen
+    _program_has_chosen = True
     engine.revert()
 
 
 def status() -> list[PatchStatus]:
     """Each patch's state, and the reason if it is not applied."""
     return [engine.status(patch) for patch in PATCHES]
+
+
+def apply_unless_chosen() -> None:
+    """For the start-up hook, which must not undo the program's own `apply` or `revert`."""
+    if not _program_has_chosen:
+        apply()
+
+
+def check_environment() -> None:
+    """Raise if an UNSTALL variable is not understood."""
+    Settings.choose(PATCHES, (), None, 1)

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import stack
 from ranks import HANG_SECONDS
 
 
@@ -14,18 +15,19 @@ def test_children_get_the_devices_and_keep_the_callers_python_path(plain_environ
     mine.mkdir()
     (mine / "sitecustomize.py").write_text("print('my hook')")
     (mine / "amp_C.py").write_text("WHOSE = 'my kernels'")
-    code = "import torch, amp_C, apex; print(torch.cuda.device_count(), amp_C.WHOSE); exit(7)"
+    code = "import torch, amp_C; print(torch.cuda.device_count(), amp_C.WHOSE); exit(7)"
     shell = ["sh", "-c", f'{sys.executable} -c "{code}"']
     result = nullgpu(plain_environment | {"PYTHONPATH": str(mine)}, "--devices", "3", "--", *shell)
     assert (result.returncode, result.stdout.splitlines()[-2:]) == (7, ["my hook", "3 my kernels"]), result.stderr
     assert result.stdout.count("my hook") == 2  # nullgpu's own Python, then the child
 
 
-def test_stand_ins_exist_only_under_nullgpu(plain_environment):
+def test_stand_ins_exist_only_under_nullgpu_and_only_for_nemo_1(plain_environment):
     code = "import importlib.util, nullgpu; print(importlib.util.find_spec('distributed_adam_cuda'))"
     found = subprocess.check_output([sys.executable, "-c", code], env=plain_environment, text=True)
     assert "standins" not in found
-    assert "standins" in nullgpu(plain_environment, "--", sys.executable, "-c", code).stdout
+    emulated = nullgpu(plain_environment, "--", sys.executable, "-c", code).stdout
+    assert ("standins" in emulated) == stack.NEMO.startswith("1.")
 
 
 def test_a_waiting_process_does_not_outlive_the_job(plain_environment):

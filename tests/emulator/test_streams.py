@@ -52,6 +52,27 @@ def test_only_a_wait_that_covers_the_download_reveals_it():
     assert copy.tolist() == [3, 3]
 
 
+def test_the_pinned_allocator_neither_reveals_a_download_nor_gets_a_stale_one():
+    copy = download()
+    download(5.0)  # freed unseen, so the allocator queries its event and reuses it
+    reused = [torch.full((2,), -1, dtype=torch.int32).pin_memory() for _ in range(3)]
+    uploaded = [tensor.to("cuda", non_blocking=True) for tensor in reused]
+    assert copy.isnan().all()
+    torch.cuda.synchronize()
+    assert [tensor.tolist() for tensor in (copy, *reused, *uploaded)] == [[3, 3]] + [[-1, -1]] * 6
+
+
+def test_a_second_download_into_a_buffer_hides_the_first():
+    pinned = torch.empty(3).pin_memory()
+    pinned.copy_(torch.ones(3, device="cuda"), non_blocking=True)
+    first = torch.cuda.current_stream().record_event()
+    pinned[1:2].copy_(torch.zeros(1, device="cuda"), non_blocking=True)
+    first.synchronize()
+    assert pinned[1].isnan()
+    torch.cuda.synchronize()
+    assert pinned.tolist() == [1, 0, 1]
+
+
 def test_a_download_holds_the_value_from_its_place_in_the_stream():
     source, pinned = torch.ones(2, device="cuda"), torch.empty(2, dtype=torch.float64).pin_memory()
     pinned.copy_(source, non_blocking=True)
@@ -112,6 +133,7 @@ def test_kernels_can_take_time():
         (lambda x: torch.equal(x, x + 1), 1),
         (lambda x: torch.cuda.current_stream().synchronize(), 1),
         (lambda x: (x.tolist(), torch.ones(3).cuda()), 2),
+        (lambda x: x.requires_grad_()[x.long()].sum().backward(), 0),
         (lambda x: x.to("cpu", non_blocking=True), 0),
         (lambda x: torch.ones(3).to("cuda", non_blocking=True), 0),
         (lambda x: torch.full((), 1.0, device="cuda") * x, 0),

@@ -23,6 +23,8 @@ OPERATORS = {
     "strided_in_place": lambda x: x.clone().T[::2].mul_(3),
     "mask": lambda x: x[x > 0],
     "assign_by_mask": assign_by_mask,
+    "index": lambda x: x[x.argmax(0) % 3],
+    "logsigmoid": functional.logsigmoid,
     "sort": lambda x: x.sort().values,
     "cat": lambda x: torch.cat([x, x.flip(0)]),
     "prod": lambda x: x[:2].prod(0),
@@ -50,6 +52,22 @@ def test_values_and_gradients_match_the_cpu(name, dtype, tolerance):
 def test_an_operator_that_cannot_run_is_named(action, operator):
     with pytest.raises(nullgpu.UnsupportedOperator, match=operator):
         action(torch.eye(3, device="cuda"))
+
+
+def test_an_output_sized_by_values_is_refused_rather_than_left_empty():
+    x = torch.arange(6.0, device="cuda")
+    with pytest.raises(nullgpu.UnsupportedOperator, match="masked_select"):
+        torch.masked_select(x, x > 2, out=torch.empty_like(x))
+
+
+@pytest.mark.portable
+def test_half_batch_norm_learns_its_statistics_and_then_runs_under_inference_mode():
+    x, found = torch.arange(12.0).view(4, 3), []
+    for norm in (torch.nn.BatchNorm1d(3), torch.nn.BatchNorm1d(3).cuda().half()):
+        norm(x.to(norm.weight))
+        with torch.inference_mode():
+            found.append(norm.eval()(x.to(norm.weight)).T.reshape(-1).float().cpu())
+    torch.testing.assert_close(*found, rtol=1e-2, atol=1e-2)
 
 
 def test_a_kernel_whose_values_nobody_computes_is_an_error():

@@ -12,12 +12,11 @@ from omegaconf import OmegaConf
 from gpt_jobs import load_config
 from probe import SCRIPT
 from ranks import HANG_SECONDS, REPOSITORY, free_port
-from unstall.fixes import PATCHES
 from unstall.train.corpus import Tokenizer, convert
 
 BIN = Path(sys.executable).parent
 SMALL = ["model.tensor_model_parallel_size=2", "trainer.max_steps=2", "trainer.val_check_interval=2"]
-ALL_APPLIED = f"unstall: {len(PATCHES)} of {len(PATCHES)} patches applied"
+ALL_APPLIED = "grad_clip, pipeline_loss, run_ahead, same_patches\n"  # the line ends here only if nothing was skipped
 
 
 def start(command, inherited=os.environ, **environment):

@@ -7,11 +7,11 @@ import zipfile
 from types import SimpleNamespace
 
 import pytest
-from pytorch_lightning import Callback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import nullgpu
 from gpt_jobs import SHORT, assert_same_numbers, attempt, checkpoints, train, waiting_files
+from lightning_api import Callback
 from toys import StuckDevice
 
 

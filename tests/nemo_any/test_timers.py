@@ -4,9 +4,9 @@ import pytest
 import torch
 from nemo.utils.exp_manager import TimingCallback
 from nemo.utils.timers import NamedTimer
-from pytorch_lightning.callbacks import LambdaCallback
 
 import unstall
+from lightning_api import LambdaCallback
 from toys import Toy, fit, fit_counting_syncs, occupy
 
 METRIC = "train_step_timing in s"

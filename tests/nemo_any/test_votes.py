@@ -10,9 +10,9 @@ import pytest
 import torch
 from nemo.utils.callbacks.preemption import PreemptionCallback
 from nemo.utils.exp_manager import StatelessTimer
-from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint, Timer
 
 import unstall
+from lightning_api import LambdaCallback, ModelCheckpoint, Timer
 from ranks import results
 from toys import fit, fit_counting_syncs
 

@@ -7,10 +7,9 @@ from dataclasses import replace
 import pytest
 
 import unstall
-from unstall.engine import Library, Patch, Settings, Target
+from unstall.engine import Library, Patch, Settings, Target, engine
 from unstall.engine.fingerprint import fingerprint
 from unstall.engine.patch_set import PatchSet
-from unstall.fixes import PATCHES
 
 SOURCE = """
 __version__ = "1.21.0rc0+b850d14"
@@ -41,7 +40,7 @@ def library(tmp_path, monkeypatch):
 LOUD = Patch(
     "loud",
     "why",
-    Library("some_library", ">=1.21,<1.22"),
+    Library(("some_library",), ">=1.21,<1.22"),
     (Target("some_library:greet", shout), Target("some_library:Door.state", shout)),
     "upstream",
     "never",
@@ -90,9 +89,11 @@ def test_revert_keeps_a_strangers_wrapper(library):
     ("change", "reason"),
     [
         ({"targets": (*LOUD.targets, Target("some_library:gone", shout))}, "some_library:gone is missing"),
-        ({"targets": (*LOUD.targets, Target("some_library:greet", None, "0" * 12))}, "differs from the code"),
-        ({"library": Library("some_library", ">=2")}, "1.21.0rc0+b850d14 is outside >=2"),
-        ({"library": Library("not_installed", ">=1")}, "not_installed is not installed"),
+        (
+            {"targets": (*LOUD.targets, Target("some_library:greet", None, frozenset(["0" * 12])))},
+            "differs from the code",
+        ),
+        ({"library": Library(("some_library",), ">=2")}, "1.21.0rc0+b850d14 is outside >=2"),
     ],
 )
 def test_a_patch_that_does_not_fit_is_skipped_whole(library, change, reason):
@@ -103,6 +104,26 @@ def test_a_patch_that_does_not_fit_is_skipped_whole(library, change, reason):
     assert module.greet() == "hello"
     with pytest.raises(unstall.UnstallError, match="patch loud cannot be applied"):
         applied(misfit, only=["loud"])
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"library": Library(("not_installed",), ">=1")}, "not_installed is not installed"),
+        ({"needed_in": "<1.21"}, "it is for some_library <1.21, and this is 1.21.0rc0+b850d14"),
+    ],
+)
+def test_a_patch_that_is_not_needed_says_why(library, change, reason):
+    module = library()
+    assert applied(replace(LOUD, **change)).statuses() == [unstall.PatchStatus("loud", "not_needed", reason)]
+    assert module.greet() == "hello"
+
+
+def test_a_body_that_another_tool_has_wrapped_is_left_alone(library):
+    module = library()
+    careful = replace(LOUD, targets=(Target("some_library:greet", shout, frozenset([fingerprint(module.greet)])),))
+    module.greet = functools.wraps(module.greet)(lambda: "theirs")
+    assert (applied(careful).status(careful).state, module.greet()) == ("skipped", "theirs")
 
 
 def test_a_fingerprint_sees_code_but_not_prose(tmp_path):
@@ -117,20 +138,21 @@ def test_a_fingerprint_sees_code_but_not_prose(tmp_path):
 
 
 def states(**arguments):
-    importlib.import_module("nemo.collections.nlp.models.language_modeling.megatron_gpt_model")
-    return {status.name: status.state for status in unstall.apply(**arguments)}
+    unstall.apply(**arguments)
+    engine.import_targets()
+    return {status.name: status.state for status in unstall.status()}
 
 
 def test_every_patch_fits_the_pinned_stack():
-    assert states() == {patch.name: "applied" for patch in PATCHES}
+    assert set(states().values()) == {"applied", "not_needed"}
     unstall.revert()
     assert {status.state for status in unstall.status()} == {"off"}
 
 
 def test_the_environment_beats_the_arguments(monkeypatch):
-    monkeypatch.setenv("UNSTALL_SKIP", " step_vote, grad_clip,")
-    found = states(only=["grad_clip", "time_limit", "step_timing"])
-    assert [name for name, state in found.items() if state == "applied"] == ["stream_timers", "step_timing"]
+    monkeypatch.setenv("UNSTALL_SKIP", " step_vote, run_ahead,")
+    found = states(only=["run_ahead", "time_limit", "log_upload"])
+    assert [name for name, state in found.items() if state == "applied"] == ["log_upload"]
     monkeypatch.setenv("UNSTALL", "OFF")
     assert set(states(only=["step_timing"]).values()) == {"off"}
 

@@ -1,12 +1,10 @@
 import pickle
 
 import pytest
-from pytorch_lightning import Callback
-from pytorch_lightning.callbacks import EarlyStopping, LambdaCallback, LearningRateMonitor, ModelCheckpoint
-from pytorch_lightning.loggers import CSVLogger
 
 import nullgpu
 import unstall
+from lightning_api import Callback, CSVLogger, EarlyStopping, LambdaCallback, LearningRateMonitor, ModelCheckpoint
 from probe import RecordingLogger
 from toys import Toy, fit, fit_counting_syncs, occupy
 from unstall.fixes.lightning import logger_queue

@@ -1,8 +1,8 @@
 import pytest
-from pytorch_lightning.callbacks import LambdaCallback, TQDMProgressBar
 
 import nullgpu
 import unstall
+from lightning_api import LambdaCallback, TQDMProgressBar
 from toys import StuckDevice, Toy, fit, fit_counting_syncs
 
 

@@ -2,9 +2,9 @@ import os
 from datetime import timedelta
 
 import pytest
-from pytorch_lightning.callbacks import Timer
 
 import unstall
+from lightning_api import Timer
 from ranks import launch
 from toys import fit
 

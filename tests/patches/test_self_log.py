@@ -5,9 +5,9 @@ import itertools
 import numpy
 import pytest
 import torch
-from pytorch_lightning import Callback
 
 import unstall
+from lightning_api import Callback, pl
 from ranks import results
 from toys import Toy, fit_counting_syncs
 
@@ -19,9 +19,9 @@ WAYS = [
 ]
 
 
-def values(module):
+def values(module, sync_dist):
     number = (module.global_step + 1) * (module.global_rank + 1) / 7
-    return {
+    kinds = {
         "float": number,
         "int": 2**24 + module.global_step,
         "bool": number > 0.5,
@@ -29,11 +29,14 @@ def values(module):
         "cpu": torch.tensor([number], dtype=torch.float64),
         "device": torch.full((), number, device=module.device, dtype=torch.bfloat16),
     }
+    if sync_dist and not pl.__version__.startswith("2.0."):
+        del kinds["cpu"]  # it stays on the CPU, where stock cannot reduce it either
+    return kinds
 
 
 def log_every_way(module, loss):
     for index, way in enumerate(WAYS):
-        module.log_dict({f"{kind}{index}": value for kind, value in values(module).items()}, **way)
+        module.log_dict({f"{kind}{index}": value for kind, value in values(module, way["sync_dist"]).items()}, **way)
 
 
 class LogInHooks(Callback):
@@ -41,7 +44,7 @@ class LogInHooks(Callback):
         self.seen = []
 
     def log_some(self, module, hook):
-        for kind, value in (values(module) | {"nan": float("nan"), "huge": 1e300}).items():
+        for kind, value in (values(module, True) | {"nan": float("nan"), "huge": 1e300}).items():
             module.log(f"{hook}_{kind}", value, on_step=True, on_epoch=True, sync_dist=True)
 
     def on_train_batch_start(self, trainer, module, *args):

@@ -19,15 +19,20 @@ def is_on_gpu(value: object) -> bool:
 
 
 class Readback:
-    """Starts copying a mapping's tensors to the host now, in stream order, to be read later."""
+    """Starts copying a mapping's tensors to the host now, in stream order, to be read later.
 
-    def __init__(self, values: Mapping[Any, Any]) -> None:
+    With `after`, it finishes no sooner than the work now queued on that device, even if it has nothing to copy.
+    """
+
+    def __init__(self, values: Mapping[Any, Any], after: torch.device | None = None) -> None:
         # A non-blocking copy lands in pinned memory, and is valid only once the event behind it has passed.
         self._copies = {
             key: value.detach().to("cpu", non_blocking=True, copy=True) if isinstance(value, torch.Tensor) else value
             for key, value in values.items()
         }
         devices = {value.device for value in values.values() if is_on_gpu(value)}
+        if after is not None and after.type == "cuda":
+            devices.add(after)
         self._events = [torch.cuda.current_stream(device).record_event() for device in devices]
 
     def finished(self) -> bool:

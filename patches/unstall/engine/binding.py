@@ -3,10 +3,11 @@
 import functools
 import importlib
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
+
+from unstall.engine.patch import Target
 
 # Our wrappers, each with the function under it. Not an attribute, which functools.wraps would copy to a stranger's.
 _wrapped: "weakref.WeakKeyDictionary[Any, FunctionType]" = weakref.WeakKeyDictionary()
@@ -24,8 +25,8 @@ class Slot:
         module, _, member = path.partition(":")
         *parents, name = member.split(".")
         slot = cls(functools.reduce(getattr, parents, importlib.import_module(module)), name)
-        if not isinstance(slot.function(), FunctionType):
-            raise AttributeError(f"{path} is not a plain function")
+        if slot.content() is None:
+            raise AttributeError(f"{path} is missing")
         return slot
 
     def content(self) -> Any:
@@ -43,19 +44,22 @@ class Slot:
 
 
 class Binding:
-    def __init__(self, slot: Slot, wrapper: Callable[..., Any]) -> None:
+    def __init__(self, slot: Slot, target: Target) -> None:
         self._slot = slot
         self._original = slot.content()
         self._active = True
-        original = slot.function()
+        self._installed = target.substitute(self._original) if target.substitute else self._wrap(target.wrapper)
+        setattr(slot.owner, slot.name, self._installed)
+
+    def _wrap(self, wrapper: Any) -> Any:
+        original = self._slot.function()
 
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs) if self._active else original(*args, **kwargs)
 
         _wrapped[patched] = original
-        self._installed = self._original.getter(patched) if isinstance(self._original, property) else patched
-        setattr(slot.owner, slot.name, self._installed)
+        return self._original.getter(patched) if isinstance(self._original, property) else patched
 
     def undo(self) -> None:
         """If another tool has wrapped ours since, its wrapper stays and ours only passes calls through."""

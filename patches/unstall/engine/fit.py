@@ -1,38 +1,50 @@
 """Decide whether a patch fits the code that is really loaded."""
 
 import sys
+from types import FunctionType
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from unstall.engine.binding import Slot
 from unstall.engine.fingerprint import fingerprint
-from unstall.engine.patch import Library, Patch, Target
+from unstall.engine.patch import Patch, State, Target
 
 
-def misfit(patch: Patch) -> str | None:
-    """Why the patch must be skipped, or None."""
-    return _wrong_version(patch.library) or next(filter(None, map(_drift, patch.targets)), None)
+def loaded_version(package: str) -> str:
+    # NVIDIA's packages keep it in package_info, and older ones only there.
+    modules = (sys.modules.get(package), sys.modules.get(f"{package}.package_info"))
+    return next((str(m.__version__) for m in modules if m and hasattr(m, "__version__")), "of unknown version")
 
 
-def _wrong_version(library: Library) -> str | None:
-    found = str(getattr(sys.modules[library.package], "__version__", "of unknown version"))
+def is_in(version: str, versions: str) -> bool:
     try:
-        if Version(found).base_version in SpecifierSet(library.versions):
-            return None
+        return Version(version).base_version in SpecifierSet(versions)
     except InvalidVersion:
-        pass
-    return f"{library.package} {found} is outside {library.versions}"
+        return False
 
 
-def _drift(target: Target) -> str | None:
+def version_misfit(patch: Patch, package: str) -> tuple[State, str] | None:
+    version = loaded_version(package)
+    if not is_in(version, patch.library.versions):
+        return "skipped", f"{package} {version} is outside {patch.library.versions}"
+    if not is_in(version, patch.needed_in):
+        return "not_needed", f"it is for {package} {patch.needed_in}, and this is {version}"
+    return None
+
+
+def drift(target: Target, package: str) -> str | None:
+    """How the target differs from what the patch expects, or None."""
+    path = target.path_in(package)
     try:
-        function = Slot.find(target.path).stock_function()
+        slot = Slot.find(path)
     except (AttributeError, ImportError):
-        return f"{target.path} is missing or is not a plain function"
+        return f"{path} is missing"
+    if target.substitute is None and not isinstance(slot.function(), FunctionType):
+        return f"{path} is not a plain function"
     try:
-        if target.fingerprint and fingerprint(function) != target.fingerprint:
-            return f"{target.path} differs from the code that the patch was written for"
-    except (OSError, SyntaxError):
-        return f"the source of {target.path} cannot be read"
+        if target.fingerprints is not None and fingerprint(slot.stock_function()) not in target.fingerprints:
+            return f"{path} differs from the code that the patch was written for"
+    except (OSError, SyntaxError, TypeError):
+        return f"the source of {path} cannot be read"
     return None

@@ -4,27 +4,30 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+State = Literal["applied", "waiting", "skipped", "not_needed", "off"]
+
 
 @dataclass(frozen=True)
 class Library:
-    package: str
-    """The top-level import name."""
+    packages: tuple[str, ...]
+    """Its import names. Each is a separate class tree, patched by itself if it is loaded."""
     versions: str
-    """A PEP 440 range. Suffixes such as `rc0` and `+b850d14` are ignored."""
+    """The PEP 440 range that we know. Suffixes such as `rc0` and `+b850d14` are ignored."""
 
 
 @dataclass(frozen=True)
 class Target:
     path: str
-    """`module:function` or `module:Class.member`. The member is a method or a property."""
+    """`module:function` or `module:Class.member`, a method or property. A leading dot stands for the package."""
     wrapper: Callable[..., Any] | None = None
     """Called with the original, then the caller's arguments. None if the patch only relies on this code."""
-    fingerprint: str | None = None
-    """Needed wherever the patch replaces or relies on the body. See `python -m unstall.engine.fingerprint`."""
+    fingerprints: frozenset[str] | None = None
+    """The bodies that the patch is known to suit. Needed wherever it replaces or relies on one."""
+    substitute: Callable[[Any], Any] | None = None
+    """For a name that is not a function: makes its replacement from the original."""
 
-    @property
-    def module(self) -> str:
-        return self.path.partition(":")[0]
+    def path_in(self, package: str) -> str:
+        return package + self.path if self.path.startswith(".") else self.path
 
 
 @dataclass(frozen=True)
@@ -38,11 +41,17 @@ class Patch:
     """A link to the code concerned."""
     drop_when: str
     requires: tuple["Patch", ...] = ()
+    needed_in: str = ""
+    """The range of the library's versions that have the defect, if not all."""
+
+    def modules(self, package: str) -> set[str]:
+        # The package too: it has its version only once its own import has finished.
+        return {package, *(target.path_in(package).partition(":")[0] for target in self.targets)}
 
 
 @dataclass(frozen=True)
 class PatchStatus:
     name: str
-    state: Literal["applied", "waiting", "skipped", "off"]
+    state: State
     """`waiting` is for an import; `skipped` does not fit this install; `off` was not asked for."""
     reason: str = ""

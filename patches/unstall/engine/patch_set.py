@@ -2,28 +2,27 @@
 
 import importlib
 import importlib.util
-import logging
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from types import ModuleType
 
 import wrapt
 
 from unstall.engine.binding import Binding, Slot
-from unstall.engine.fit import misfit
-from unstall.engine.patch import Patch, PatchStatus
+from unstall.engine.fit import drift, version_misfit
+from unstall.engine.patch import Patch, PatchStatus, State
 from unstall.engine.settings import Settings
 from unstall.errors import UnstallError
 
-_log = logging.getLogger("unstall")
+# With several packages, a patch's state is the first of these that any of them has.
+_PRECEDENCE: tuple[State, ...] = ("applied", "skipped", "waiting", "off", "not_needed")
 
 
 class PatchSet:
     def __init__(self) -> None:
         self.settings = Settings()
         self._patches: Sequence[Patch] = ()
-        self._settled: dict[str, PatchStatus] = {}
+        self._settled: dict[tuple[str, str], tuple[State, str]] = {}  # by patch name and package
         self._bindings: list[Binding] = []
         self._watched: set[str] = set()
         self._imported: set[str] = set()
@@ -34,12 +33,15 @@ class PatchSet:
             return
         self.revert()
         self._patches, self.settings = patches, settings
-        for patch in patches:
-            if patch.name not in settings.switched_off:
-                self._watch(patch)
+        for patch, package in self._wanted():
+            for module in sorted(patch.modules(package) - self._watched):
+                self._watched.add(module)
+                wrapt.register_post_import_hook(self._on_import, module)
         self._settle()
+        if settings.demanded:
+            self.import_targets()
         for status in self.statuses():
-            if status.name in settings.demanded and status.state not in ("applied", "off"):
+            if status.name in settings.demanded and status.state == "skipped":
                 self.revert()
                 raise UnstallError(f"patch {status.name} cannot be applied: {status.reason}")
 
@@ -48,56 +50,68 @@ class PatchSet:
             self._bindings.pop().undo()
         self._patches, self._settled, self.settings = (), {}, Settings()
 
+    def import_targets(self) -> None:
+        """Leave no patch waiting."""
+        for patch, package in self._wanted():
+            for module in sorted(patch.modules(package), key=len):
+                if self._state(patch, package)[0] == "waiting":
+                    try:
+                        importlib.import_module(module)
+                    except Exception as error:  # a broken optional dependency can raise anything
+                        self._settled[patch.name, package] = "skipped", f"{module} does not import: {error}"
+
     def statuses(self) -> list[PatchStatus]:
         return [self.status(patch) for patch in self._patches]
 
     def status(self, patch: Patch) -> PatchStatus:
         if not self._patches:
             return PatchStatus(patch.name, "off", "unstall.apply() is not in force")
-        if patch.name in self._settled:
-            return self._settled[patch.name]
         if patch.name in self.settings.switched_off:
             return PatchStatus(patch.name, "off", self.settings.switched_off[patch.name])
-        for needed in map(self.status, patch.requires):
-            if needed.state != "applied":
-                return PatchStatus(patch.name, needed.state, f"needs {needed.name}: {needed.reason}")
-        package = patch.library.package
-        if package not in sys.modules and importlib.util.find_spec(package) is None:
-            return PatchStatus(patch.name, "skipped", f"{package} is not installed")
-        missing = ", ".join(sorted(_modules(patch) - self._imported))
-        return PatchStatus(patch.name, "waiting", f"{missing} is not imported yet")
+        states = [self._state(patch, package) for package in patch.library.packages]
+        overall = min((state for state, _ in states), key=_PRECEDENCE.index)
+        reasons = dict.fromkeys(reason for state, reason in states if reason and state in (overall, "skipped"))
+        return PatchStatus(patch.name, overall, "; ".join(reasons))
 
-    def _watch(self, patch: Patch) -> None:
-        for module in sorted(_modules(patch) - self._watched):
-            self._watched.add(module)
-            wrapt.register_post_import_hook(self._on_import, module)
-        if patch.name in self.settings.demanded:
-            for module in sorted(_modules(patch)):
-                with suppress(ImportError):  # apply() reports the patch's state
-                    importlib.import_module(module)
+    def _state(self, patch: Patch, package: str) -> tuple[State, str]:
+        if settled := self._settled.get((patch.name, package)):
+            return settled
+        top_level = package.partition(".")[0]  # finding a subpackage would import its parent
+        if top_level not in sys.modules and importlib.util.find_spec(top_level) is None:
+            return "not_needed", f"{top_level} is not installed"
+        for needed in map(self.status, patch.requires):
+            if needed.state in ("off", "skipped", "not_needed"):
+                return needed.state, f"needs {needed.name}: {needed.reason}"
+        missing = sorted(patch.modules(package) - self._imported, key=len)
+        return "waiting", f"{missing[0] if missing else 'what it needs'} is not imported yet"
+
+    def _wanted(self) -> list[tuple[Patch, str]]:
+        patches = (patch for patch in self._patches if patch.name not in self.settings.switched_off)
+        return [(patch, package) for patch in patches for package in patch.library.packages]
 
     def _on_import(self, module: ModuleType) -> None:
         self._imported.add(module.__name__)
         self._settle()
 
     def _settle(self) -> None:
-        for patch in self._patches:
-            ready = _modules(patch) <= self._imported and all(self.status(p).state == "applied" for p in patch.requires)
-            if ready and self.status(patch).state == "waiting":
-                self._settled[patch.name] = self._bind(patch)
+        for patch, package in self._wanted():
+            if (patch.name, package) in self._settled or package not in self._imported:
+                continue
+            if misfit := version_misfit(patch, package):
+                self._settled[patch.name, package] = misfit
+            elif patch.modules(package) <= self._imported and all(
+                self.status(needed).state == "applied" for needed in patch.requires
+            ):
+                self._settled[patch.name, package] = self._bind(patch, package)
 
-    def _bind(self, patch: Patch) -> PatchStatus:
+    def _bind(self, patch: Patch, package: str) -> tuple[State, str]:
         # Every target is checked before the first is touched, so no patch is ever half applied.
-        if reason := misfit(patch):
-            _log.warning("unstall: skipping patch %s: %s", patch.name, reason)
-            return PatchStatus(patch.name, "skipped", reason)
-        self._bindings += [Binding(Slot.find(t.path), t.wrapper) for t in patch.targets if t.wrapper]
-        return PatchStatus(patch.name, "applied")
-
-
-def _modules(patch: Patch) -> set[str]:
-    # The package too: it has its version only once its own import has finished.
-    return {patch.library.package, *(target.module for target in patch.targets)}
+        for target in patch.targets:
+            if reason := drift(target, package):
+                return "skipped", reason
+        changed = (target for target in patch.targets if target.wrapper or target.substitute)
+        self._bindings += [Binding(Slot.find(target.path_in(package)), target) for target in changed]
+        return "applied", ""
 
 
 engine = PatchSet()

@@ -31,8 +31,11 @@ class Settings:
             return cls(dict.fromkeys(known, "UNSTALL=off"))
         if switch not in _ON:
             raise UnstallError(f"UNSTALL={switch} is not understood. Use UNSTALL=off, or unset it.")
-        if vote_lag not in (0, 1):
-            raise UnstallError(f"vote_lag is {vote_lag!r}. Use 1 (read a step later) or 0 (read at once).")
+        lag_from_environment = os.environ.get("UNSTALL_VOTE_LAG", "").strip()
+        lag = lag_from_environment or str(vote_lag)
+        if lag not in ("0", "1"):
+            source = "UNSTALL_VOTE_LAG" if lag_from_environment else "vote_lag"
+            raise UnstallError(f"{source} is {lag}. Use 1 (read a step later) or 0 (read at once).")
 
         switched_off: dict[str, str] = {}
         demanded = set() if only is None else _names(only, known, "only")
@@ -42,7 +45,7 @@ class Settings:
         switched_off |= dict.fromkeys(_names(skip, known, "skip"), "named in skip")
         from_environment = _names(os.environ.get("UNSTALL_SKIP", ""), known, "UNSTALL_SKIP")
         switched_off |= dict.fromkeys(from_environment, "named in UNSTALL_SKIP")
-        return cls(switched_off, frozenset(demanded), int(vote_lag))
+        return cls(switched_off, frozenset(demanded), int(lag))
 
 
 def _with_needs(patch: Patch) -> list[Patch]:

@@ -1,11 +1,13 @@
 """Every patch, each after those that it requires."""
 
 from unstall.fixes.lightning import (
+    announce,
     log_upload,
     logger_queue,
     progress_bar,
     run_ahead,
     same_patches,
+    sigterm,
     step_vote,
     sync_dist,
     time_limit,
@@ -23,9 +25,11 @@ PATCHES = (
     step_vote.PATCH,
     time_limit.PATCH,
     timed_checkpoint.PATCH,
+    sigterm.PATCH,
     preemption.PATCH,
     grad_clip.PATCH,
     pipeline_loss.PATCH,
     run_ahead.PATCH,
     same_patches.PATCH,
+    announce.PATCH,
 )

@@ -66,17 +66,7 @@ def _train(config: Any) -> None:
     trainer = MegatronTrainerBuilder(config).create_trainer()
     exp_manager(trainer, config.exp_manager)
     model = MegatronGPTModel(config.model, trainer)
-    logging.info(_summary())
     trainer.fit(model)
-
-
-def _summary() -> str:
-    statuses = unstall.status()
-    left_out = [f"{status.name} ({status.reason})" for status in statuses if status.state != "applied"]
-    if len(left_out) == len(statuses) and len({status.reason for status in statuses}) == 1:
-        return f"unstall: no patches applied ({statuses[0].reason})"
-    applied = f"unstall: {len(statuses) - len(left_out)} of {len(statuses)} patches applied"
-    return f"{applied}; not {', '.join(left_out)}" if left_out else applied
 
 
 def _with_absolute_config_path(arguments: list[str]) -> list[str]:

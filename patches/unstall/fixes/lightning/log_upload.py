@@ -1,22 +1,32 @@
-"""`self.log` copies a number or CPU tensor to the device, and that copy waits for all the work queued before it.
+"""`self.log` copies a number (in 2.0, a CPU tensor too) to the device, and that copy waits for all the work before it.
 
-We hand it a device tensor that a kernel fills. Its value, dtype and device are those that stock would make.
+We let Lightning make its tensor on the host, and have a kernel fill a twin on the device.
 """
 
+import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from unstall.device.lazy_torch import torch
 from unstall.device.scalars import upload
-from unstall.engine import Patch, Target
+from unstall.engine import Patch
+from unstall.engine.fit import is_in, loaded_version
 from unstall.fixes.lightning import LIGHTNING, SOURCE
+from unstall.fixes.reviewed import reviewed
+
+_ON_HOST = SimpleNamespace(device="cpu")
+
+
+@functools.cache
+def _moves_cpu_tensors(module_name: str) -> bool:
+    return is_in(loaded_version(module_name.removesuffix(".core.module")), "<2.1")
 
 
 def _to_tensor(original: Callable[..., Any], module: Any, value: Any, name: str) -> Any:
-    if module.device.type == "cuda":
-        tensor = value if isinstance(value, torch.Tensor) else torch.tensor(value, device="cpu")
-        if tensor.device.type == "cpu" and tensor.numel() == 1:
-            value = upload(tensor, module.device)
+    is_number = not isinstance(value, torch.Tensor)
+    if module.device.type == "cuda" and (is_number or (value.is_cpu and _moves_cpu_tensors(original.__module__))):
+        return upload(original(_ON_HOST, value, name), module.device)  # Lightning picks the dtype, which varies
     return original(module, value, name)
 
 
@@ -24,9 +34,7 @@ PATCH = Patch(
     name="log_upload",
     why="`self.log` of a number or CPU tensor waits for the stream.",
     library=LIGHTNING,
-    targets=(
-        Target("pytorch_lightning.core.module:LightningModule._LightningModule__to_tensor", _to_tensor, "c29865ae409d"),
-    ),
+    targets=(reviewed(".core.module:LightningModule._LightningModule__to_tensor", _to_tensor),),
     upstream=f"{SOURCE}/pytorch/core/module.py#L615",
     drop_when="Lightning keeps logged numbers on the host",
 )

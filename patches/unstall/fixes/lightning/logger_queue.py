@@ -9,14 +9,16 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from unstall.device.lazy_torch import torch
 from unstall.device.scalars import Readback, is_on_gpu
 from unstall.engine import Patch, Target
-from unstall.fixes.lightning import BATCH_END, CONNECTOR, LIGHTNING, SOURCE
+from unstall.fixes.lightning import BATCH_END, CONNECTOR, LIGHTNING, RUN_STAGE, SOURCE
 from unstall.fixes.lightning._write_queue import WriteQueue
+from unstall.fixes.reviewed import reviewed
 
 FLUSH_SECONDS_ON_EXCEPTION = 10.0
 _log = logging.getLogger("unstall")
@@ -27,43 +29,73 @@ class _Backlog:
     queues: dict[int, WriteQueue] = field(default_factory=dict)
     """By `id(logger)`."""
     late_values: dict[str, Callable[[], float]] = field(default_factory=dict)
+    prints: WriteQueue = field(default_factory=lambda: WriteQueue(SimpleNamespace()))
+    prints_of_this_batch: list[tuple[Readback, Callable[[], None]]] = field(default_factory=list)
+
+    def queue_prints(self) -> None:
+        for readback, write in self.prints_of_this_batch:
+            self.prints.add(readback, write)
+        self.prints_of_this_batch.clear()
+
+    def drain(self, deadline: float | None = None) -> int:
+        return sum(queue.drain(deadline) for queue in (*self.queues.values(), self.prints))
 
 
 _backlogs: WeakKeyDictionary[Any, _Backlog] = WeakKeyDictionary()
 
 
+def is_active(trainer: Any) -> bool:
+    return trainer in _backlogs
+
+
 def supply_later(trainer: Any, name: str, value: Callable[[], float]) -> None:
     """Give the loggers `value()` in place of what was last logged as `name`. It is called once the step has run."""
-    _backlogs.setdefault(trainer, _Backlog()).late_values[name] = value
+    if is_active(trainer):
+        _backlogs[trainer].late_values[name] = value
+
+
+def print_later(trainer: Any, values: dict[str, Any], write: Callable[[dict[str, Any]], None]) -> None:
+    """From a batch's hook: call `write` with `values` as numbers, when the loggers get this batch's metrics."""
+    readback = Readback(values, trainer.strategy.root_device)
+    _backlogs[trainer].prints_of_this_batch.append((readback, lambda: write(readback.read())))
 
 
 def _log_metrics(original: Callable[..., None], connector: Any, metrics: Any, step: int | None = None) -> None:
     trainer = connector.trainer
+    if not (trainer.loggers and is_active(trainer)):
+        return original(connector, metrics, step)
+    backlog = _backlogs[trainer]
+    late = {key: value for key in metrics if (value := backlog.late_values.get(key.partition("/dataloader_idx_")[0]))}
     tensors = [value for value in metrics.values() if isinstance(value, torch.Tensor)]
-    if not trainer.loggers or not any(map(is_on_gpu, tensors)) or any(tensor.numel() != 1 for tensor in tensors):
+    if not (late or any(map(is_on_gpu, tensors))) or any(tensor.numel() != 1 for tensor in tensors):
         return original(connector, metrics, step)  # nothing to wait for, or an error for Lightning to word
 
     connector._logged_metrics.update(metrics)
-    backlog = _backlogs.setdefault(trainer, _Backlog())
-    late = {key: value for key in metrics if (value := backlog.late_values.get(key.partition("/dataloader_idx_")[0]))}
-    epoch, steps_taken = trainer.current_epoch, trainer.fit_loop.epoch_loop._batches_that_stepped
-    readback = Readback(metrics)
+    readback = Readback(metrics, trainer.strategy.root_device)
+    epoch_loop = SimpleNamespace(_batches_that_stepped=trainer.fit_loop.epoch_loop._batches_that_stepped)
+    as_of_now = {"current_epoch": trainer.current_epoch, "fit_loop": SimpleNamespace(epoch_loop=epoch_loop)}
 
     def write(logger: Any) -> None:
-        numbers = readback.read() | {key: float(value()) for key, value in late.items()}
-        position = numbers.pop("step", None) if step is None else step
-        if position is None:
-            numbers.setdefault("epoch", epoch)
-        logger.log_metrics(metrics=numbers, step=steps_taken if position is None else position)
-        logger.save()
+        # Lightning's own code makes the call, on a snapshot of the trainer.
+        snapshot = SimpleNamespace(trainer=SimpleNamespace(loggers=[logger], **as_of_now), _logged_metrics={})
+        original(snapshot, readback.read() | {key: float(value()) for key, value in late.items()}, step)
 
     for logger in trainer.loggers:
         backlog.queues.setdefault(id(logger), WriteQueue(logger)).add(readback, functools.partial(write, logger))
 
 
+def _on_batch_end(original: Callable[..., None], connector: Any) -> None:
+    if backlog := _backlogs.get(connector.trainer):
+        backlog.drain()
+        backlog.queue_prints()
+    original(connector)
+
+
 def _flush(trainer: Any, deadline: float | None = None) -> int:
-    backlog = _backlogs.get(trainer)
-    return sum(queue.drain(deadline) for queue in list(backlog.queues.values())) if backlog else 0
+    if not is_active(trainer):
+        return 0
+    _backlogs[trainer].queue_prints()
+    return _backlogs[trainer].drain(deadline)
 
 
 def _flush_before(original: Callable[..., Any], part: Any, *args: Any, **kwargs: Any) -> Any:
@@ -77,6 +109,7 @@ def _flush_after(original: Callable[..., Any], part: Any, *args: Any, **kwargs: 
 
 
 def _run_stage(original: Callable[..., Any], trainer: Any) -> Any:
+    _backlogs[trainer] = _Backlog()
     try:
         result = original(trainer)
         _flush(trainer)
@@ -104,15 +137,15 @@ PATCH = Patch(
     why="Every logged metric is read back on each logging step.",
     library=LIGHTNING,
     targets=(
-        Target(f"{CONNECTOR}.log_metrics", _log_metrics, "0988b37e7ff9"),
-        Target(BATCH_END, _flush_before),
+        reviewed(f"{CONNECTOR}.log_metrics", _log_metrics),
+        Target(BATCH_END, _on_batch_end),
         Target(f"{CONNECTOR}.log_eval_end_metrics", _flush_after),
-        Target("pytorch_lightning.loops.fit_loop:_FitLoop.on_run_end", _flush_before),
+        Target(".loops.fit_loop:_FitLoop.on_run_end", _flush_before),
         Target(
-            "pytorch_lightning.trainer.connectors.checkpoint_connector:_CheckpointConnector.dump_checkpoint",
+            ".trainer.connectors.checkpoint_connector:_CheckpointConnector.dump_checkpoint",
             _flush_before,
         ),
-        Target("pytorch_lightning.trainer.trainer:Trainer._run_stage", _run_stage),
+        Target(RUN_STAGE, _run_stage),
     ),
     upstream=f"{SOURCE}/pytorch/trainer/connectors/logger_connector/logger_connector.py#L97",
     drop_when="Lightning feeds its loggers without blocking",

@@ -13,8 +13,9 @@ from weakref import WeakKeyDictionary
 from unstall.device.scalars import Readback, is_on_gpu
 from unstall.engine import Patch, Target
 from unstall.fixes.lightning import CONNECTOR, LIGHTNING, SOURCE
+from unstall.fixes.reviewed import reviewed
 
-_RESULT = "pytorch_lightning.trainer.connectors.logger_connector.result"
+_RESULT = ".trainer.connectors.logger_connector.result"
 _drawing: ContextVar[Any] = ContextVar("the bar that is asking for metrics", default=None)
 
 
@@ -55,7 +56,13 @@ def _progress_bar_metrics(original: Callable[..., Any], connector: Any) -> Any:
     display = _displays.setdefault(connector, _Display())
     # A subclass's get_metrics may look a new key up at once. At an epoch's end, the last line must be final.
     customised = sum("get_metrics" in vars(cls) for cls in type(bar).__mro__) > 1
-    return display.update(metrics, wait=connector._epoch_end_reached or (customised and display.lacks_any(metrics)))
+    return display.update(metrics, wait=_at_epoch_end(connector) or (customised and display.lacks_any(metrics)))
+
+
+def _at_epoch_end(connector: Any) -> bool:
+    if hasattr(connector, "_epoch_end_reached"):  # until 2.1
+        return connector._epoch_end_reached
+    return connector._first_loop_iter is None
 
 
 def _teardown(original: Callable[..., Any], connector: Any) -> None:
@@ -74,11 +81,12 @@ PATCH = Patch(
     why="Every `prog_bar` metric is read back several times a step, on every rank.",
     library=LIGHTNING,
     targets=(
-        Target(f"{_RESULT}:_ResultCollection.metrics", None, "30538a034618"),
+        reviewed(f"{_RESULT}:_ResultCollection.metrics"),
         Target(f"{_RESULT}:convert_tensors_to_scalars", _keep_on_device),
-        Target(f"{CONNECTOR}.progress_bar_metrics", _progress_bar_metrics, "c65a42688de8"),
+        reviewed(f"{CONNECTOR}.progress_bar_metrics", _progress_bar_metrics),
+        reviewed(f"{CONNECTOR}.metrics"),
         Target(f"{CONNECTOR}.teardown", _teardown),
-        Target("pytorch_lightning.callbacks.progress.progress_bar:ProgressBar.get_metrics", _get_metrics),
+        Target(".callbacks.progress.progress_bar:ProgressBar.get_metrics", _get_metrics),
     ),
     upstream=f"{SOURCE}/pytorch/trainer/connectors/logger_connector/result.py#L492",
     drop_when="Lightning reads bar metrics without blocking",

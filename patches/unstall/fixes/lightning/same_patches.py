@@ -9,9 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from unstall.device.lazy_torch import torch
-from unstall.engine import Patch, Target, engine
+from unstall.engine import Patch, engine
 from unstall.errors import UnstallError
-from unstall.fixes.lightning import LIGHTNING, SOURCE
+from unstall.fixes.lightning import LIGHTNING, SETUP, SOURCE
+from unstall.fixes.reviewed import reviewed
 
 _UNPATCHED = "no patches (UNSTALL=off, or unstall.apply() was not called)"
 _setups = itertools.count()
@@ -46,7 +47,7 @@ PATCH = Patch(
     name="same_patches",
     why="Ranks that run different patches would hang at the first step.",
     library=LIGHTNING,
-    targets=(Target("pytorch_lightning.trainer.call:_call_setup_hook", _call_setup_hook, "c4ec48f7d16f"),),
+    targets=(reviewed(SETUP, _call_setup_hook),),
     upstream=f"{SOURCE}/pytorch/trainer/call.py",
     drop_when="no patch changes a collective",
 )

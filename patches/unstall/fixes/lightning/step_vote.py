@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from unstall.device.lazy_torch import torch
 from unstall.device.vote import Vote
 from unstall.engine import Patch, Target, engine
-from unstall.fixes.lightning import BATCH_END, LIGHTNING, SOURCE
+from unstall.fixes.lightning import BATCH_END, LIGHTNING, RUN_STAGE, SOURCE
 
 
 @dataclass
@@ -25,10 +25,12 @@ _ballots: WeakKeyDictionary[Any, _Ballot] = WeakKeyDictionary()
 
 
 def can_vote(trainer: Any) -> bool:
+    return trainer in _ballots
+
+
+def _spans_nccl_world(trainer: Any) -> bool:
     distributed = torch.distributed
-    if not (
-        trainer.strategy.root_device.type == "cuda" and distributed.is_available() and distributed.is_initialized()
-    ):
+    if trainer.strategy.root_device.type != "cuda" or not (distributed.is_available() and distributed.is_initialized()):
         return False
     # A single-device trainer may run on just one rank of someone else's process group.
     return distributed.get_backend() == "nccl" and distributed.get_world_size() == trainer.world_size
@@ -39,7 +41,7 @@ def any_rank_said_yes(trainer: Any, callback: Any, opinion: bool) -> bool:
     question = id(callback)
     if engine.settings.vote_lag == 0:
         return Vote({question: opinion}, trainer.strategy.root_device).carried(question)
-    ballot = _ballots.setdefault(trainer, _Ballot())
+    ballot = _ballots[trainer]
     carried = ballot.last_vote is not None and ballot.last_vote.carried(question)
     ballot.opinions[question] = opinion and not carried  # the caller is about to act on it, once
     return carried
@@ -53,16 +55,20 @@ def _cast(original: Callable[..., None], connector: Any) -> None:
     original(connector)
 
 
-def _forget(original: Callable[..., None], trainer: Any) -> None:
-    _ballots.pop(trainer, None)  # an unread vote must not reach the next fit
-    original(trainer)
+def _run_stage(original: Callable[..., Any], trainer: Any) -> Any:
+    if _spans_nccl_world(trainer):
+        _ballots[trainer] = _Ballot()
+    try:
+        return original(trainer)
+    finally:
+        _ballots.pop(trainer, None)
 
 
 PATCH = Patch(
     name="step_vote",
     why="Each stop or checkpoint decision has a broadcast of its own every step.",
     library=LIGHTNING,
-    targets=(Target(BATCH_END, _cast), Target("pytorch_lightning.trainer.trainer:Trainer._teardown", _forget)),
+    targets=(Target(BATCH_END, _cast), Target(RUN_STAGE, _run_stage)),
     upstream=f"{SOURCE}/pytorch/strategies/ddp.py#L292",
     drop_when="no other patch needs it",
 )

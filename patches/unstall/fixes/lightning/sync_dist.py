@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from unstall.device.lazy_torch import torch
-from unstall.engine import Library, Patch, Target
+from unstall.engine import Library, Patch
 from unstall.fixes.lightning import LIGHTNING, SOURCE
+from unstall.fixes.reviewed import reviewed
 
 
 def _reduce(original: Callable[..., Any], result: Any, group: Any = None, reduce_op: Any = None) -> Any:
@@ -23,8 +24,8 @@ def _reduce(original: Callable[..., Any], result: Any, group: Any = None, reduce
 PATCH = Patch(
     name="sync_dist",
     why="A barrier before each `sync_dist=True` reduction waits for the device.",
-    library=Library("lightning_fabric", LIGHTNING.versions),
-    targets=(Target("lightning_fabric.utilities.distributed:_sync_ddp", _reduce, "b9cf52b16ab7"),),
+    library=Library(("lightning_fabric", "lightning.fabric"), LIGHTNING.versions),
+    targets=(reviewed(".utilities.distributed:_sync_ddp", _reduce),),
     upstream=f"{SOURCE}/fabric/utilities/distributed.py#L160",
     drop_when="Lightning drops the barrier",
 )

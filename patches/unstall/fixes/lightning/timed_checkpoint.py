@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from unstall.engine import Patch, Target
+from unstall.engine import Patch
 from unstall.fixes.lightning import LIGHTNING, SOURCE, step_vote
+from unstall.fixes.reviewed import reviewed
 
 
 def _on_train_batch_end(original: Callable[..., None], saver: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -24,13 +25,7 @@ PATCH = Patch(
     name="timed_checkpoint",
     why="`train_time_interval` waits for two broadcasts every step.",
     library=LIGHTNING,
-    targets=(
-        Target(
-            "pytorch_lightning.callbacks.model_checkpoint:ModelCheckpoint.on_train_batch_end",
-            _on_train_batch_end,
-            "7841505cc1ab",
-        ),
-    ),
+    targets=(reviewed(".callbacks.model_checkpoint:ModelCheckpoint.on_train_batch_end", _on_train_batch_end),),
     upstream=f"{SOURCE}/pytorch/callbacks/model_checkpoint.py#L287",
     drop_when="ModelCheckpoint stops waiting for its broadcast",
     requires=(step_vote.PATCH,),

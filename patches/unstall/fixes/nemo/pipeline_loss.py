@@ -9,6 +9,7 @@ from typing import Any
 from unstall.device.lazy_torch import torch
 from unstall.engine import Patch, Target
 from unstall.fixes.nemo import MODELS, NEMO, SOURCE
+from unstall.fixes.reviewed import reviewed
 
 
 def _get_schedule(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,9 +26,10 @@ PATCH = Patch(
     name="pipeline_loss",
     why="Every pipeline stage but the last uploads a zero loss.",
     library=NEMO,
+    needed_in="<2",
     targets=(
         Target(f"{MODELS}.megatron_gpt_model:get_forward_backward_func", _get_schedule),
-        Target(f"{MODELS}.megatron_gpt_model:MegatronGPTModel.fwd_bwd_step", None, "b800d7a2b5b5"),
+        reviewed(f"{MODELS}.megatron_gpt_model:MegatronGPTModel.fwd_bwd_step"),
     ),
     upstream=f"{SOURCE}/collections/nlp/models/language_modeling/megatron_gpt_model.py#L539",
     drop_when="NeMo makes the zero on the device",

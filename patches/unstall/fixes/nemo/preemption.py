@@ -7,9 +7,10 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from unstall.engine import Patch, Target
+from unstall.engine import Patch
 from unstall.fixes.lightning import step_vote
 from unstall.fixes.nemo import NEMO, SOURCE
+from unstall.fixes.reviewed import reviewed
 
 _CALLBACK = "nemo.utils.callbacks.preemption:PreemptionCallback"
 
@@ -36,9 +37,9 @@ PATCH = Patch(
     why="The SIGTERM check waits for a broadcast every step, and hears only rank 0.",
     library=NEMO,
     targets=(
-        Target(f"{_CALLBACK}.on_train_start", _on_train_start, "8350c3adab3d"),
-        Target(f"{_CALLBACK}.on_train_batch_end", _on_train_batch_end, "e5b0c75c7267"),
-        Target(f"{_CALLBACK}.interrupted", None, "1c170ba8de11"),
+        reviewed(f"{_CALLBACK}.on_train_start", _on_train_start),
+        reviewed(f"{_CALLBACK}.on_train_batch_end", _on_train_batch_end),
+        reviewed(f"{_CALLBACK}.interrupted"),
     ),
     upstream=f"{SOURCE}/utils/callbacks/preemption.py#L43",
     drop_when="NeMo checks for preemption without blocking",

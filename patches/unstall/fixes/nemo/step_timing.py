@@ -8,13 +8,15 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from unstall.device.stream_timer import StreamInterval
-from unstall.engine import Patch, Target
+from unstall.engine import Patch
 from unstall.fixes.lightning import logger_queue
 from unstall.fixes.nemo import NEMO, SOURCE, stream_timers
+from unstall.fixes.reviewed import reviewed
 
 _CALLBACK = "nemo.utils.exp_manager:TimingCallback"
 
@@ -40,20 +42,30 @@ def _on_batch_start(original: Callable[..., None], callback: Any, name: str) -> 
         stream_timers.begin_interval(callback.timer, name)
 
 
+class _LateTimer:
+    """What the callback sees of its timer while it stops and logs it."""
+
+    def __init__(self, timer: Any, timings: _Timings, trainer: Any) -> None:
+        self._timer, self._timings, self._trainer = timer, timings, trainer
+        self._host_seconds = 0.0
+
+    def stop(self, name: str) -> None:
+        self._host_seconds = time.time() - self._timer.timers[name]["start"]
+        self._timer.stop(name)
+
+    def __getitem__(self, name: str) -> Any:
+        window, reduce = list(self._timer.timers[name]["dt"]), self._timer._reduction_fn
+        self._timings.add(window)
+        logger_queue.supply_later(self._trainer, f"{name} in s", lambda: reduce(window))
+        return reduce(self._timings.newest_finished or [self._host_seconds])  # as in stock, it exists from step one
+
+
 def _on_batch_end(original: Callable[..., None], callback: Any, name: str, pl_module: Any) -> None:
     timer = callback.timer
-    if "interval" not in timer.timers.get(name, {}):
-        return original(callback, name, pl_module)
-    host_seconds = time.time() - timer.timers[name]["start"]
-    timer.stop(name)
-    window, reduce = list(timer.timers[name]["dt"]), timer._reduction_fn
-    timings = _timings.setdefault(callback, defaultdict(_Timings))[name]
-    timings.add(window)
-
-    metric = f"{name} in s"
-    logger_queue.supply_later(pl_module.trainer, metric, lambda: reduce(window))
-    shown = reduce(timings.newest_finished or [host_seconds])  # the key must exist from the first step, as in stock
-    pl_module.log(metric, shown, batch_size=1, on_step=True, on_epoch=False, prog_bar=name == "train_step_timing")
+    if "interval" in timer.timers.get(name, {}):
+        timings = _timings.setdefault(callback, defaultdict(_Timings))[name]
+        callback = SimpleNamespace(timer=_LateTimer(timer, timings, pl_module.trainer))
+    original(callback, name, pl_module)
 
 
 PATCH = Patch(
@@ -61,8 +73,8 @@ PATCH = Patch(
     why="Logging a step's timing waits for that step.",
     library=NEMO,
     targets=(
-        Target(f"{_CALLBACK}._on_batch_start", _on_batch_start, "024c45133b4c"),
-        Target(f"{_CALLBACK}._on_batch_end", _on_batch_end, "c95127fed1cc"),
+        reviewed(f"{_CALLBACK}._on_batch_start", _on_batch_start),
+        reviewed(f"{_CALLBACK}._on_batch_end", _on_batch_end),
     ),
     upstream=f"{SOURCE}/utils/exp_manager.py#L195",
     drop_when="TimingCallback reads its timer late",

@@ -11,6 +11,7 @@ from unstall.device.lazy_torch import torch
 from unstall.device.stream_timer import StreamInterval
 from unstall.engine import Patch, Target
 from unstall.fixes.nemo import NEMO, SOURCE
+from unstall.fixes.reviewed import reviewed
 
 _TIMER = "nemo.utils.timers:NamedTimer"
 
@@ -57,11 +58,11 @@ PATCH = Patch(
     why="A `sync_cuda` timer waits for the whole device at each start and stop.",
     library=NEMO,
     targets=(
-        Target(f"{_TIMER}.start", _start, "7619985c8c22"),
-        Target(f"{_TIMER}.stop", _stop, "f1efc026f241"),
+        reviewed(f"{_TIMER}.start", _start),
+        reviewed(f"{_TIMER}.stop", _stop),
         Target(f"{_TIMER}._reduction_fn", _reduction_fn),
-        Target(f"{_TIMER}.get", None, "e95f74525e8b"),
-        Target(f"{_TIMER}.export", None, "9ace1373350c"),
+        reviewed(f"{_TIMER}.get"),
+        reviewed(f"{_TIMER}.export"),
     ),
     upstream=f"{SOURCE}/utils/timers.py#L96",
     drop_when="NamedTimer uses CUDA events",

@@ -1,0 +1,22 @@
+"""Clip gradients by a norm that stays on the device, to the same bits as Megatron's host arithmetic gives."""
+
+from __future__ import annotations
+
+from unstall.device.lazy_torch import torch
+
+
+def root_of(squared_norm: torch.Tensor) -> torch.Tensor:
+    """In float64, as Python's is."""
+    return squared_norm.double().sqrt().squeeze()
+
+
+def can_scale(gradients: list[torch.Tensor]) -> bool:
+    return all(type(g) is torch.Tensor and g.is_cuda and g.dtype == torch.float32 for g in gradients)
+
+
+def clip_by_norm(gradients: list[torch.Tensor], norm: torch.Tensor, max_norm: float) -> None:
+    # Not `max_norm / tensor`, which multiplies by a reciprocal. Not a clamp either: a NaN norm must not scale.
+    ratio = torch.full_like(norm, max_norm) / (norm + 1e-6)
+    scale = ratio.masked_fill(~(ratio < 1), 1).float()
+    # The one fused multiply by a device scalar that every torch 2.x has.
+    torch._amp_foreach_non_finite_check_and_unscale_(gradients, torch.zeros_like(scale), scale)

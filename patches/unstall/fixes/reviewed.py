@@ -1,0 +1,16 @@
+"""Targets whose bodies matter to a patch. reviewed.json lists each body that has been read against its patch."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from unstall.engine import Target
+
+FILE = Path(__file__).with_suffix(".json")
+# Target path -> fingerprint -> the first release in which it was reviewed.
+BODIES: dict[str, dict[str, str]] = json.loads(FILE.read_bytes())
+
+
+def reviewed(path: str, wrapper: Callable[..., Any] | None = None) -> Target:
+    return Target(path, wrapper, frozenset(BODIES.get(path, ())))

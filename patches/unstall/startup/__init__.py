@@ -1,0 +1,1 @@
+"""Getting the patches into a program that knows nothing of them."""

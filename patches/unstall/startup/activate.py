@@ -1,0 +1,19 @@
+"""What the start-up hook does, just before the program first imports torch or a library built on it."""
+
+import os
+import sys
+
+from unstall import api
+from unstall.errors import UnstallError
+from unstall.trace import sync_trace
+
+
+def activate() -> None:
+    try:
+        api.apply_unless_chosen()
+    except UnstallError as error:
+        # Not an exception, which a guarded import would swallow and so leave the job unpatched.
+        sys.stderr.write(f"unstall: error: {error}\n")
+        raise SystemExit(2) from None
+    if os.environ.get(sync_trace.SWITCH):
+        sync_trace.install()

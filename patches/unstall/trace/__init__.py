@@ -1,0 +1,1 @@
+"""Finding the host syncs in a running job."""
