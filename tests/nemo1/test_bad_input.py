@@ -22,6 +22,8 @@ def assert_one_clear_error(exit_code, output, message):
         (["model.data.data_prefix=[0.5,here,0.5,there]"], {}, "the data file here.bin does not exist"),
         (["model.data.data_prefix=???"], {}, "no training data is given"),
         (["model.data.data_prefix=corpus"], {}, "Write it as [PREFIX]"),
+        (["model.data.data_prefix=[here,there]"], {}, "Write it as [PREFIX]"),
+        (["model.data.splits_string='999999,1,1'"], {}, "leaves none for validation"),
         (["model.num_attention_heads=6"], {}, "num_attention_heads (6) is not divisible by model.tensor_model"),
         (["model.tensor_model_parallel_size=0"], {}, "must be a whole number above 0"),
         (["model.global_batch_size=6"], {}, "global_batch_size (6) is not divisible"),

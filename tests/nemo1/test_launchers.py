@@ -16,7 +16,7 @@ from unstall.train.corpus import Tokenizer, convert
 
 BIN = Path(sys.executable).parent
 SMALL = ["model.tensor_model_parallel_size=2", "trainer.max_steps=2", "trainer.val_check_interval=2"]
-ALL_APPLIED = "grad_clip, pipeline_loss, run_ahead, same_patches\n"  # the line ends here only if nothing was skipped
+ALL_APPLIED = "unstall: active: log_upload, "
 
 
 def start(command, inherited=os.environ, **environment):

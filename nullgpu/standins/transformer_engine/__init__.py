@@ -1,4 +1,4 @@
-"""nullgpu's stand-in for Transformer Engine: enough for megatron-core to import, and no working layer."""
+"""nullgpu's plain-torch stand-in for the Transformer Engine layers in megatron-core's GPT. It has no fp8."""
 
 from transformer_engine import pytorch
 

@@ -9,11 +9,24 @@ from unstall.fixes.lightning import (
     same_patches,
     sigterm,
     step_vote,
+    stop_signal,
     sync_dist,
     time_limit,
     timed_checkpoint,
 )
-from unstall.fixes.nemo import grad_clip, pipeline_loss, preemption, step_timing, stream_timers
+from unstall.fixes.megatron import grad_norm, nan_check
+from unstall.fixes.nemo import (
+    delta_timing,
+    grad_clip,
+    llm_pipeline_loss,
+    llm_preemption,
+    pipeline_loss,
+    preemption,
+    progress_printer,
+    step_timing,
+    stream_timers,
+    token_count,
+)
 
 PATCHES = (
     log_upload.PATCH,
@@ -22,13 +35,21 @@ PATCHES = (
     logger_queue.PATCH,
     stream_timers.PATCH,
     step_timing.PATCH,
+    delta_timing.PATCH,
+    progress_printer.PATCH,
     step_vote.PATCH,
     time_limit.PATCH,
     timed_checkpoint.PATCH,
     sigterm.PATCH,
+    stop_signal.PATCH,
     preemption.PATCH,
+    llm_preemption.PATCH,
     grad_clip.PATCH,
+    grad_norm.PATCH,
+    nan_check.PATCH,
+    token_count.PATCH,
     pipeline_loss.PATCH,
+    llm_pipeline_loss.PATCH,
     run_ahead.PATCH,
     same_patches.PATCH,
     announce.PATCH,

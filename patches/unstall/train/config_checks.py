@@ -1,5 +1,6 @@
 """Refuse a job that cannot run, before any rank waits for another. Only what NeMo would also fail on is refused."""
 
+import struct
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from unstall.device.lazy_torch import torch
 from unstall.errors import UnstallError
 
 _TP, _PP = "tensor_model_parallel_size", "pipeline_model_parallel_size"
+_INDEX_HEADER = struct.Struct("<9sQBQ")  # magic, version, dtype, documents
 
 
 def check_shape(config: Any) -> None:
@@ -60,14 +62,44 @@ def check_files(config: Any) -> None:
         for path in (Path(f"{prefix}.bin"), Path(f"{prefix}.idx")):
             if not path.is_file():
                 raise UnstallError(f"the data file {path} does not exist. {make_it}")
+        if not isinstance(data["data_prefix"], Mapping) and data.get("splits_string"):
+            _check_splits(prefix, str(data["splits_string"]))
+
+
+def _check_splits(prefix: str, splits: str) -> None:
+    from nemo.collections.nlp.data.language_modeling.megatron.base_dataset_utils import get_train_valid_test_split_
+
+    with open(f"{prefix}.idx", "rb") as index:
+        header = index.read(_INDEX_HEADER.size)
+    if len(header) < _INDEX_HEADER.size or not header.startswith(b"MMIDIDX"):
+        return  # another of NeMo's formats
+    documents = _INDEX_HEADER.unpack(header)[-1]
+    try:
+        bounds = get_train_valid_test_split_(splits, documents)
+    except (ValueError, AssertionError):
+        raise UnstallError(f"model.data.splits_string is {splits}. Give three shares, such as '90,5,5'.") from None
+    for split, start, end in zip(("training", "validation", "test"), bounds, bounds[1:], strict=False):
+        if end <= start:
+            raise UnstallError(
+                f"splitting the {documents} documents of {prefix} as {splits} leaves none for {split}. "
+                "Add documents, or change model.data.splits_string."
+            )
 
 
 def _prefixes(blend: Any) -> list[str]:
     if isinstance(blend, Mapping):  # one blend each for train, validation and test
         return [prefix for split in blend.values() if split for prefix in _prefixes(split)]
-    if isinstance(blend, str) or (len(blend) > 1 and len(blend) % 2):
+    if isinstance(blend, str) or (len(blend) > 1 and (len(blend) % 2 or not all(map(_is_number, list(blend)[::2])))):
         raise UnstallError(f"model.data.data_prefix is {blend}. Write it as [PREFIX] or [WEIGHT,PREFIX,WEIGHT,PREFIX].")
     return [str(prefix).strip() for prefix in (list(blend)[1::2] or blend)]
+
+
+def _is_number(value: Any) -> bool:
+    try:
+        float(value)
+    except ValueError:
+        return False
+    return True
 
 
 def _count(model: Any, key: str) -> int:

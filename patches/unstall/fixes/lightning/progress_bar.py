@@ -37,6 +37,12 @@ class _Display:
 _displays: WeakKeyDictionary[Any, _Display] = WeakKeyDictionary()
 
 
+def unread_metrics(trainer: Any) -> dict[str, Any]:
+    """What `trainer.progress_bar_metrics` would give, with the tensors still on the device."""
+    connector = trainer._logger_connector
+    return connector._progress_bar_metrics | (connector.metrics["pbar"] if trainer._results else {})
+
+
 def _keep_on_device(original: Callable[..., Any], value: Any) -> Any:
     return value.detach() if is_on_gpu(value) and value.numel() == 1 else original(value)
 
@@ -51,12 +57,17 @@ def _get_metrics(original: Callable[..., Any], bar: Any, *args: Any, **kwargs: A
 
 def _progress_bar_metrics(original: Callable[..., Any], connector: Any) -> Any:
     metrics, bar = original(connector), _drawing.get()
-    if bar is None:
+    if bar is None or not _is_live_display(bar):
         return _read_in_place(metrics)
     display = _displays.setdefault(connector, _Display())
     # A subclass's get_metrics may look a new key up at once. At an epoch's end, the last line must be final.
     customised = sum("get_metrics" in vars(cls) for cls in type(bar).__mro__) > 1
     return display.update(metrics, wait=_at_epoch_end(connector) or (customised and display.lacks_any(metrics)))
+
+
+def _is_live_display(bar: Any) -> bool:
+    """Another kind of bar may print or sum what it gets, as a record of that step."""
+    return any(cls.__name__ in ("TQDMProgressBar", "RichProgressBar") for cls in type(bar).__mro__)
 
 
 def _at_epoch_end(connector: Any) -> bool:

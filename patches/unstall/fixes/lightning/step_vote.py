@@ -28,7 +28,7 @@ def can_vote(trainer: Any) -> bool:
     return trainer in _ballots
 
 
-def _spans_nccl_world(trainer: Any) -> bool:
+def spans_nccl_world(trainer: Any) -> bool:
     distributed = torch.distributed
     if trainer.strategy.root_device.type != "cuda" or not (distributed.is_available() and distributed.is_initialized()):
         return False
@@ -42,9 +42,8 @@ def any_rank_said_yes(trainer: Any, callback: Any, opinion: bool) -> bool:
     if engine.settings.vote_lag == 0:
         return Vote({question: opinion}, trainer.strategy.root_device).carried(question)
     ballot = _ballots[trainer]
-    carried = ballot.last_vote is not None and ballot.last_vote.carried(question)
-    ballot.opinions[question] = opinion and not carried  # the caller is about to act on it, once
-    return carried
+    ballot.opinions[question] = opinion
+    return ballot.last_vote is not None and ballot.last_vote.carried(question)
 
 
 def _cast(original: Callable[..., None], connector: Any) -> None:
@@ -56,7 +55,7 @@ def _cast(original: Callable[..., None], connector: Any) -> None:
 
 
 def _run_stage(original: Callable[..., Any], trainer: Any) -> Any:
-    if _spans_nccl_world(trainer):
+    if spans_nccl_world(trainer):
         _ballots[trainer] = _Ballot()
     try:
         return original(trainer)

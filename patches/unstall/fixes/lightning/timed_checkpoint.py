@@ -1,6 +1,7 @@
 """With `train_time_interval`, ModelCheckpoint broadcasts rank 0's verdict every step, and waits for it.
 
-Rank 0 now votes, and Lightning's own code runs only when the vote says that a checkpoint is due.
+Rank 0 now votes, and Lightning's own code runs only when the vote says that a checkpoint was due. That code decides
+again, so the vote cast just before a save does not cause a second one.
 """
 
 import time

@@ -1,32 +1,29 @@
-"""PreemptionCallback broadcasts rank 0's flag every step and waits for it. It ignores a signal to any other rank.
+"""exp_manager's PreemptionCallback broadcasts rank 0's flag every step and waits for it. It ignores other ranks.
 
 Every rank now notes the signal and votes. When the vote is carried, NeMo's own code saves and exits.
 """
 
-import signal
 from collections.abc import Callable
 from typing import Any
 
 from unstall.engine import Patch
-from unstall.fixes.lightning import step_vote
+from unstall.fixes.lightning import step_vote, stop_signal
 from unstall.fixes.nemo import NEMO, SOURCE
 from unstall.fixes.reviewed import reviewed
 
-_CALLBACK = "nemo.utils.callbacks.preemption:PreemptionCallback"
+_MODULE = "nemo.utils.callbacks.preemption"
 
 
 def _on_train_start(original: Callable[..., Any], callback: Any, trainer: Any, pl_module: Any) -> Any:
     result = original(callback, trainer, pl_module)
     if callback.preemption_enabled and step_vote.can_vote(trainer):
-        # Ours stays installed. NeMo's hands a second signal (Slurm and torchrun each send one) to Lightning, which
-        # ends that rank alone, before the checkpoint.
-        signal.signal(callback.sig, lambda *_: setattr(callback, "_interrupted", True))
+        stop_signal.listen(callback)
     return result
 
 
-def _on_train_batch_end(original: Callable[..., None], callback: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-    if callback.preemption_enabled and step_vote.can_vote(trainer):
-        if not step_vote.any_rank_said_yes(trainer, callback, callback._interrupted):
+def on_train_batch_end(original: Callable[..., None], callback: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    if getattr(callback, "preemption_enabled", True) and step_vote.can_vote(trainer):
+        if not stop_signal.any_rank_was_signalled(trainer, callback):
             return
         callback._interrupted = True
     original(callback, trainer, *args, **kwargs)
@@ -34,14 +31,15 @@ def _on_train_batch_end(original: Callable[..., None], callback: Any, trainer: A
 
 PATCH = Patch(
     name="preemption",
-    why="The SIGTERM check waits for a broadcast every step, and hears only rank 0.",
+    why="`exp_manager`'s SIGTERM check waits for a broadcast every step, and hears only rank 0.",
     library=NEMO,
     targets=(
-        reviewed(f"{_CALLBACK}.on_train_start", _on_train_start),
-        reviewed(f"{_CALLBACK}.on_train_batch_end", _on_train_batch_end),
-        reviewed(f"{_CALLBACK}.interrupted"),
+        reviewed(f"{_MODULE}:PreemptionCallback.on_train_start", _on_train_start),
+        reviewed(f"{_MODULE}:PreemptionCallback.on_train_batch_end", on_train_batch_end),
+        reviewed(f"{_MODULE}:PreemptionCallback.interrupted"),
     ),
     upstream=f"{SOURCE}/utils/callbacks/preemption.py#L43",
     drop_when="NeMo checks for preemption without blocking",
     requires=(step_vote.PATCH,),
 )
+stop_signal.register(_MODULE, PATCH)

@@ -1,0 +1,99 @@
+"""megatron-core's optimizer brings the gradient norm to the host to decide whether to clip.
+
+Within NeMo's optimizer step, which only logs the norm, we keep it on the device. Any other caller gets stock's float.
+"""
+
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from unstall.device.clipping import can_scale, clip_by_norm, root_of
+from unstall.device.lazy_torch import torch
+from unstall.device.scalars import is_on_gpu
+from unstall.engine import Patch
+from unstall.fixes.megatron import SOURCE
+from unstall.fixes.nemo import NEMO, NEMO_2
+from unstall.fixes.reviewed import reviewed
+
+_OPTIMIZER = "megatron.core.optimizer.optimizer"
+_in_nemos_step = ContextVar("inside NeMo's optimizer step", default=False)
+
+
+def _step(original: Callable[..., Any], optimizer: Any, closure: Callable[[], Any] | None = None) -> Any:
+    def closure_as_stock() -> Any:
+        _in_nemos_step.set(False)  # a user's hook may ask for the norm
+        result = closure() if closure else None
+        _in_nemos_step.set(True)
+        return result
+
+    try:
+        loss, norm, zeros = original(optimizer, closure_as_stock)
+    finally:
+        _in_nemos_step.set(False)
+    # What NeMo makes of stock's Python float before it logs it.
+    return loss, norm.to(torch.get_default_dtype()) if is_on_gpu(norm) else norm, zeros
+
+
+def _norm(
+    original: Callable[..., Any], gradients: Any, norm_type: float = 2, grad_stats_parallel_group: Any = None
+) -> Any:
+    plain = isinstance(gradients, list) and all(type(gradient) is torch.Tensor for gradient in gradients)
+    if not (_in_nemos_step.get() and plain and norm_type == 2):
+        return original(gradients, norm_type, grad_stats_parallel_group)
+    squared = _local_norm(gradients) ** 2.0
+    torch.distributed.all_reduce(squared, group=grad_stats_parallel_group)
+    return root_of(squared)
+
+
+def _local_norm(gradients: list[Any]) -> Any:
+    if not gradients:
+        return torch.zeros(1, dtype=torch.float32, device="cuda")
+    megatron = sys.modules["megatron.core.optimizer.clip_grads"]
+    if getattr(megatron.l2_norm_impl, "__module__", None) == "megatron.core.utils":
+        # The fallback for when Transformer Engine and apex are missing reads every tensor's norm back.
+        return torch.stack([gradient.norm() for gradient in gradients]).norm().float().reshape(1)
+    unused_flag = torch.zeros(1, dtype=torch.int32, device="cuda")
+    return megatron.multi_tensor_applier(megatron.l2_norm_impl, unused_flag, [gradients], False)[0]
+
+
+def _clip(
+    original: Callable[..., None], parameters: Any, max_norm: float, total_norm: Any, use_decoupled_grad: bool = False
+) -> None:
+    if is_on_gpu(total_norm):
+        found = (
+            getattr(parameter, "decoupled_grad" if use_decoupled_grad else "grad", None) for parameter in parameters
+        )
+        gradients = [gradient.detach() for gradient in found if gradient is not None]
+        if can_scale(gradients):
+            return clip_by_norm(gradients, total_norm, max_norm) if gradients else None
+        total_norm = total_norm.item()
+    original(parameters, max_norm, total_norm, use_decoupled_grad)
+
+
+def _chained_norm(original: Callable[..., Any], optimizer: Any) -> Any:
+    if len(optimizer.chained_optimizers) == 1 or optimizer.grads_states_parallel_group_is_shared():
+        return original(optimizer)
+    # Norms from different groups, as with expert parallelism, are combined on the host.
+    token = _in_nemos_step.set(False)
+    try:
+        return original(optimizer)
+    finally:
+        _in_nemos_step.reset(token)
+
+
+PATCH = Patch(
+    name="grad_norm",
+    why="megatron-core's optimizer reads the gradient norm back.",
+    library=NEMO,
+    needed_in=NEMO_2,
+    targets=(
+        reviewed("nemo.core.optim.mcore_optim:McoreDistributedOptimizer.step", _step),
+        reviewed(f"{_OPTIMIZER}:get_grad_norm_fp32", _norm),
+        reviewed(f"{_OPTIMIZER}:clip_grad_by_total_norm_fp32", _clip),
+        reviewed(f"{_OPTIMIZER}:ChainedOptimizer.get_grad_norm", _chained_norm),
+        reviewed(f"{_OPTIMIZER}:ChainedOptimizer.step"),
+    ),
+    upstream=f"{SOURCE}/optimizer/clip_grads.py#L133",
+    drop_when="megatron-core clips on the device",
+)

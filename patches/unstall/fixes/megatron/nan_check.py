@@ -1,0 +1,114 @@
+"""`check_for_nan_in_grad` reads two flags back for each gradient bucket during backward, and raises on one rank.
+
+We keep the flags on the device and all-reduce them once a step. Every rank reads the result a step later, and sooner
+if a checkpoint or the end of training comes first, so bad weights are never saved.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from unstall.device.lazy_torch import torch
+from unstall.device.scalars import Readback
+from unstall.engine import Patch, Target
+from unstall.fixes.megatron import SOURCE
+from unstall.fixes.nemo import NEMO, NEMO_2
+from unstall.fixes.reviewed import reviewed
+
+_STRATEGY = "nemo.lightning.pytorch.strategies.megatron_strategy:MegatronStrategy"
+_RERUN = "megatron.core.rerun_state_machine"
+
+
+class _Checks:
+    def __init__(self) -> None:
+        self.bucket_norms: list[Any] = []
+        self._last: Readback | None = None
+
+    def end_step(self, step: int, device: Any) -> None:
+        norms, self.bucket_norms = self.bucket_norms, []
+        all_finite = torch.stack([norm.float() for norm in norms] or [torch.zeros((), device=device)]).isfinite().all()
+        culprit = (~all_finite).int() * (torch.distributed.get_rank() + 1)
+        torch.distributed.all_reduce(culprit, op=torch.distributed.ReduceOp.MAX)
+        result = Readback({"culprit": culprit, "step": step})
+        self.raise_if_failed()  # a failure stays in place, so that a checkpoint on the way out is refused too
+        self._last = result
+
+    def raise_if_failed(self) -> None:
+        found = self._last.read() if self._last else {}
+        if found.get("culprit"):
+            raise RuntimeError(
+                f"Rank {found['culprit'] - 1}, step {found['step']}: found NaN or Inf in local grad norm "
+                "in backward pass (check_for_nan_in_grad)"
+            )
+
+
+_checks: WeakKeyDictionary[Any, _Checks] = WeakKeyDictionary()
+_collecting: _Checks | None = None  # not a context variable: backward runs on other threads
+
+
+def _can_wait(strategy: Any) -> bool:
+    """The same on every rank. The rerun machinery needs its answers at once."""
+    config = strategy.ddp_config
+    wanted = getattr(config, "check_for_nan_in_grad", False) and not getattr(config, "check_for_large_grads", False)
+    rerun = sys.modules[_RERUN]
+    return wanted and rerun.get_rerun_state_machine().mode == rerun.RerunMode.DISABLED
+
+
+def _optimizer_step(original: Callable[..., Any], strategy: Any, *args: Any, **kwargs: Any) -> Any:
+    global _collecting
+    if not _can_wait(strategy):
+        return original(strategy, *args, **kwargs)
+    step = strategy.trainer.global_step
+    checks = _collecting = _checks.setdefault(strategy, _Checks())
+    try:
+        result = original(strategy, *args, **kwargs)
+    finally:
+        _collecting = None
+    checks.end_step(step, strategy.root_device)
+    return result
+
+
+def _check_grads(original: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
+    if _collecting is None:
+        return original(group, *args, **kwargs)
+    _collecting.bucket_norms += [bucket.grad_data.norm(p=2) for bucket in group.buckets]
+
+
+def _check_now(strategy: Any) -> None:
+    if strategy in _checks:
+        _checks[strategy].raise_if_failed()
+
+
+def _save_checkpoint(original: Callable[..., None], strategy: Any, *args: Any, **kwargs: Any) -> None:
+    _check_now(strategy)
+    original(strategy, *args, **kwargs)
+
+
+def _before_loop_hook(original: Callable[..., None], loop: Any) -> None:
+    _check_now(loop.trainer.strategy)
+    original(loop)
+
+
+def _setup(original: Callable[..., None], strategy: Any, *args: Any, **kwargs: Any) -> None:
+    _checks.pop(strategy, None)  # a new fit may have restored good weights
+    original(strategy, *args, **kwargs)
+
+
+PATCH = Patch(
+    name="nan_check",
+    why="`check_for_nan_in_grad` waits twice for each bucket during backward, and raises on one rank only.",
+    library=NEMO,
+    needed_in=NEMO_2,
+    targets=(
+        reviewed("megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup.check_grads", _check_grads),
+        reviewed(f"{_RERUN}:RerunStateMachine.validate_result"),
+        Target(f"{_STRATEGY}.setup", _setup),
+        Target(f"{_STRATEGY}.optimizer_step", _optimizer_step),
+        Target(f"{_STRATEGY}.save_checkpoint", _save_checkpoint),
+        Target("lightning.pytorch.loops.evaluation_loop:_EvaluationLoop.on_run_start", _before_loop_hook),
+        Target("lightning.pytorch.loops.fit_loop:_FitLoop.on_advance_end", _before_loop_hook),
+    ),
+    upstream=f"{SOURCE}/distributed/param_and_grad_buffer.py#L185",
+    drop_when="megatron-core checks on the device",
+)
