@@ -1,4 +1,5 @@
 STACK ?= nemo-1.21
+STACKS := nemo-1.21 nemo-1.23 nemo-2.7 lightning-2.6
 PYTHON ?= python3
 UV_VERSION := 0.13.15
 
@@ -9,13 +10,17 @@ UV := .venvs/uv/bin/uv
 export WANDB_MODE := disabled
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint env gpu-check
+.PHONY: demo test test-all lint env gpu-check
 
 demo: env
 	$(BIN)/python benchmarks/demo.py
 
 test: env
 	$(BIN)/python -m pytest $(ARGS)
+
+# DONE names stacks to leave out.
+test-all:
+	$(foreach stack,$(filter-out $(DONE),$(STACKS)),$(MAKE) test STACK=$(stack) &&) true
 
 gpu-check: env
 	$(BIN)/python -m pytest --real-gpu -m portable $(ARGS)

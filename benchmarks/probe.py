@@ -41,19 +41,28 @@ class SyncCounter(Callback):
 
     def __init__(self, waits: list[nullgpu.Wait], warm_up_steps: int) -> None:
         self.steady_steps: list[Counter[str]] = []
+        self.validation_batches: list[Counter[str]] = []
         self._waits, self._warm_up_steps = waits, warm_up_steps
-        self._steady = False
+        self._running: list[Counter[str]] | None = None
 
-    def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
-        if self._steady:
-            self.steady_steps.append(Counter(_short(wait.site) for wait in self._waits if wait.steps_old == 0))
-        self._waits.clear()
-        nullgpu.next_step()
+    def on_train_batch_start(self, *args: Any) -> None:
         self._warm_up_steps -= 1
-        self._steady = self._warm_up_steps < 0
+        self._next_batch(self.steady_steps if self._warm_up_steps < 0 else None)
+
+    def on_validation_batch_start(self, *args: Any) -> None:
+        self._next_batch(self.validation_batches)
 
     def on_validation_start(self, *args: Any) -> None:
-        self._steady = False  # validation and its checkpoint are meant to wait
+        self._running = None  # the edges of validation, and its checkpoint, are meant to wait
+
+    on_validation_end = on_train_epoch_end = on_validation_start
+
+    def _next_batch(self, destination: list[Counter[str]] | None) -> None:
+        if self._running is not None:
+            self._running.append(Counter(_short(wait.site) for wait in self._waits if wait.steps_old == 0))
+        self._waits.clear()
+        nullgpu.next_step()
+        self._running = destination
 
 
 def _short(site: str) -> str:
@@ -67,23 +76,32 @@ def weights_digest(model: torch.nn.Module) -> str:
     return digest.hexdigest()
 
 
-def run_script(out: Path, callbacks: Sequence[Callback] = ()) -> None:
+def record_next_fit(out: Path, callbacks: Sequence[Callback] = ()) -> None:
     stock_fit = Trainer.fit
 
-    def fit(trainer: Trainer, model: torch.nn.Module) -> None:
+    def fit(trainer: Trainer, model: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
         logger = RecordingLogger()
         trainer.loggers = [*trainer.loggers, logger]
         with nullgpu.record_waits() as waits:
             counter = SyncCounter(waits, WARM_UP_STEPS)
             trainer.callbacks[:0] = [counter, *callbacks]
-            stock_fit(trainer, model)
-        record = {"syncs": counter.steady_steps, "logged": logger.writes, "weights": weights_digest(model)}
+            stock_fit(trainer, model, *args, **kwargs)
+        record = {
+            "syncs": counter.steady_steps,
+            "validation_syncs": counter.validation_batches,
+            "logged": logger.writes,
+            "weights": weights_digest(model),
+        }
         partial = out / f"rank{trainer.global_rank}.partial"
         partial.write_text(json.dumps(record))
         partial.rename(partial.with_suffix(".json"))
         trainer.strategy.barrier()  # whoever started rank 0 may read every record once it exits
 
     Trainer.fit = fit
+
+
+def run_script(out: Path, callbacks: Sequence[Callback] = ()) -> None:
+    record_next_fit(out, callbacks)
     # Not runpy, which would change sys.argv[0]: Lightning must start the other ranks through this file too.
     exec(compile(SCRIPT.read_text(), SCRIPT, "exec"), {"__name__": "__main__", "__file__": str(SCRIPT)})
 

@@ -10,6 +10,7 @@ from typing import Any
 class RankRecord:
     syncs: list[dict[str, int]]
     """For each steady step, the count at each call site."""
+    validation_syncs: list[dict[str, int]]
     logged: list[tuple[int, dict[str, Any]]]
     weights: str
 
@@ -22,7 +23,13 @@ class RankRecord:
     def logged_without_timings(self) -> list[tuple[int, dict[str, str]]]:
         """Values as reprs, which keep every bit and the type, and let NaN equal NaN. Timings keep their key."""
         return [
-            (step, {name: "" if name.endswith("timing in s") else repr(value) for name, value in values.items()})
+            (
+                step,
+                {
+                    name: "" if name.endswith(("timing in s", "per_sec_per_gpu")) else repr(value)
+                    for name, value in values.items()
+                },
+            )
             for step, values in self.logged
         ]
 

@@ -25,7 +25,9 @@ def environment(devices: int, values: bool = True, kernel_time: float = 0, grace
         "NULLGPU_KERNEL_TIME": str(kernel_time),
         "NULLGPU_GRACE": str(grace),
         "NULLGPU_JOB_PID": str(os.getpid()),
-        "PYTORCH_JIT": "0",  # TorchScript's fused kernels bypass the dispatcher, where values are computed
+        # Compiled kernels bypass the dispatcher, where values are computed.
+        "PYTORCH_JIT": "0",
+        "TORCHDYNAMO_DISABLE": "1",
         "USE_PYTORCH_KERNEL_CACHE": "0",  # keep kernels built for our fake device out of the user's cache
     }
 

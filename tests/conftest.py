@@ -12,6 +12,7 @@ collect_ignore = [
     *([] if stack.NEMO.startswith("1.") else ["nemo1"]),
     *([] if stack.NEMO.startswith("2.") else ["nemo2"]),
 ]
+pytest.register_assert_rewrite("comparisons", "ranks")
 ENVIRONMENT_WITHOUT_NULLGPU = pytest.StashKey[dict]()
 
 
@@ -26,6 +27,10 @@ def pytest_configure(config):
     os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="disabled", HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
     config.stash[ENVIRONMENT_WITHOUT_NULLGPU] = dict(os.environ)
     if not config.getoption("--real-gpu"):
+        # Python 3.11's fork server does not pass sys.path on to what it preloads.
+        os.environ["PYTHONPATH"] = os.pathsep.join(
+            [*filter(None, [os.environ.get("PYTHONPATH")]), *map(str, config.getini("pythonpath"))]
+        )
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         os.environ.update(activate.environment(devices=4))
         activate.install()

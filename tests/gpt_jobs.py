@@ -3,7 +3,6 @@
 import importlib
 import os
 import sys
-from pathlib import Path
 
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
@@ -43,17 +42,6 @@ def attempt(folder, overrides=(), *, ranks=4, callbacks=(), **environment):
     """Each rank's Outcome, for a job that may end early."""
     folder.mkdir(exist_ok=True)
     return launch(run_script, ranks, folder, overrides, environment, callbacks)
-
-
-def assert_same_numbers(stock, patched):
-    for stock_rank, patched_rank in zip(stock, patched, strict=True):
-        assert stock_rank.series("reduced_train_loss")
-        assert patched_rank.logged_without_timings() == stock_rank.logged_without_timings()
-        assert patched_rank.weights == stock_rank.weights
-
-
-def waiting_files(record):
-    return {Path(site.partition(":")[0]).name for step in record.syncs for site in step}
 
 
 def checkpoints(folder, pattern="*.ckpt"):

@@ -1,22 +1,20 @@
 """Run a function on several ranks, each forked from a server that has paid for the imports once."""
 
+import importlib
 import multiprocessing
 import os
 import pickle
 import socket
-import sys
 import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import stack
-
 REPOSITORY = Path(__file__).resolve().parents[1]
 HANG_SECONDS = 300
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([*stack.GPT_MODULES, "lightning_api", "pytest"])
+_context.set_forkserver_preload(["preload"])
 
 
 @dataclass
@@ -79,7 +77,9 @@ def _run_rank(function, args, rank, ranks, port, stem):
     place = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": "test"}
     os.environ.update({name: str(value) for name, value in place.items()})
-    sys.modules["lightning_api"].pl.utilities.rank_zero_only.rank = rank  # it was read when the server imported
+    importlib.import_module(
+        "lightning_api"
+    ).pl.utilities.rank_zero_only.rank = rank  # it was read when the server imported
     stem.with_suffix(".value").write_bytes(pickle.dumps(function(rank, *args)))
 
 

@@ -28,12 +28,12 @@ class Toy(LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.05)
 
 
-def batches(count, seed=0):
-    data = torch.randn(count, 2, 4, generator=torch.Generator().manual_seed(seed))
-    return torch.utils.data.DataLoader(data, batch_size=None)
+def batches(count, workers=0):
+    data = torch.randn(count, 2, 4, generator=torch.Generator().manual_seed(0))
+    return torch.utils.data.DataLoader(data, batch_size=None, num_workers=workers)
 
 
-def fit(model=None, callbacks=(), steps=6, validate=False, seed=0, **settings):
+def fit(model=None, callbacks=(), steps=6, validate=False, workers=0, **settings):
     defaults = {
         "accelerator": "gpu",
         "devices": 1,
@@ -46,7 +46,7 @@ def fit(model=None, callbacks=(), steps=6, validate=False, seed=0, **settings):
         "use_distributed_sampler": False,
     }
     trainer = Trainer(callbacks=list(callbacks), **defaults | settings)
-    trainer.fit(model or Toy(), batches(steps, seed), batches(2) if validate else None)
+    trainer.fit(model or Toy(), batches(steps, workers), batches(2) if validate else None)
     return trainer
 
 
@@ -80,7 +80,5 @@ class StuckDevice(Callback):
     def on_before_optimizer_step(self, trainer, *args):
         if self.freed and not self.freed.query():
             self.reached.append(trainer.global_step - self.step)
-
-    def on_train_batch_end(self, trainer, *args):
-        if self.release and trainer.global_step == self.step + 2:
+        if self.release and trainer.global_step == self.step + 1:
             self.release()

@@ -1,6 +1,6 @@
 """A small GPT on NeMo 2's MegatronStrategy. It knows nothing of unstall:
 
-unstall run -- torchrun --nproc-per-node 2 train/nemo2_gpt_pretraining.py PREFIX --tensor-parallel 2
+unstall run -- python train/nemo2_gpt_pretraining.py PREFIX --tensor-parallel 2
 
 PREFIX is a byte-level corpus from `unstall prepare-data`.
 """
@@ -52,6 +52,7 @@ def build(options: argparse.Namespace) -> dict[str, Any]:
         seq_length=SEQUENCE_LENGTH,
         transformer_layer_spec=local_layer_spec,  # needs neither Transformer Engine nor apex
         gradient_accumulation_fusion=False,
+        masked_softmax_fusion=False,
     )
     trainer = nl.Trainer(
         accelerator="gpu",
@@ -63,14 +64,15 @@ def build(options: argparse.Namespace) -> dict[str, Any]:
             ckpt_async_save=False,
         ),
         plugins=nl.MegatronMixedPrecision("bf16-mixed"),
-        callbacks=[TimingCallback({"sync_cuda": True}), PreemptionCallback()],
+        callbacks=[TimingCallback(log_tokens_per_sec=True, timer_kwargs={"sync_cuda": True}), PreemptionCallback()],
         max_steps=options.steps,
         max_time="00:23:30:00",
         log_every_n_steps=1,
         val_check_interval=8,
         limit_val_batches=2,
     )
-    adam = OptimizerConfig(optimizer="adam", lr=3e-3, clip_grad=1.0, bf16=True, use_distributed_optimizer=True)
+    # megatron-core cannot resume its distributed optimizer without apex or Transformer Engine.
+    adam = OptimizerConfig(optimizer="adam", lr=3e-3, clip_grad=1.0, bf16=True, use_distributed_optimizer=False)
     saver = nl.ModelCheckpoint(save_top_k=1, always_save_context=False, save_context_on_train_end=False)
     return {
         "model": llm.GPTModel(network, tokenizer=tokenizer),

@@ -5,10 +5,12 @@ import importlib.util
 import pytest
 
 import nullgpu
-from gpt_jobs import SHORT, assert_same_numbers, train, waiting_files
+from comparisons import assert_same_numbers, waiting_files
+from gpt_jobs import SHORT, checkpoints, train
 from toys import StuckDevice
 
 TP2 = "model.tensor_model_parallel_size=2"
+NO_TP = ["model.tensor_model_parallel_size=1", "model.sequence_parallel=false"]
 PP2 = [TP2, "model.pipeline_model_parallel_size=2"]
 
 
@@ -32,10 +34,35 @@ def stuck_device():
     return [StuckDevice(4, 100, nullgpu.finish_queued_work)]
 
 
-def test_tensor_and_data_parallel(tmp_path):
-    _, patched, reached = compare(tmp_path, [TP2], callbacks=stuck_device())
-    assert [rank.syncs_per_step() for rank in patched] == [0] * 4
-    assert reached == [[[0, 1]]] * 4
+MCORE = ["model.mcore_gpt=true", "model.gradient_accumulation_fusion=true"]
+ZERO_SYNC_LAYOUTS = {
+    "tp2_dp2": (4, [TP2]),
+    "tp2_o1": (2, [TP2, "model.megatron_amp_O2=false"]),
+    "dp2_o1": (2, [*NO_TP, "model.megatron_amp_O2=false"]),
+    "pp2_dp2": (4, [*NO_TP, "model.pipeline_model_parallel_size=2", "+model.batch_p2p_sync=false"]),
+    "mcore_tp2_dp2": (4, [TP2, *MCORE]),
+    "mcore_tp2_pp2": (4, [*PP2, *MCORE, "+model.batch_p2p_sync=false"]),
+}
+
+
+@pytest.mark.parametrize("layout", ZERO_SYNC_LAYOUTS)
+def test_no_syncs_and_the_same_numbers(tmp_path, layout):
+    ranks, overrides = ZERO_SYNC_LAYOUTS[layout]
+    _, patched, reached = compare(tmp_path, overrides, ranks, stuck_device())
+    assert [waiting_files(rank) for rank in patched] == [set()] * ranks
+    assert reached == [[[0, 1]]] * ranks
+    assert checkpoints(tmp_path / "patched", "*-last*") == checkpoints(tmp_path / "stock", "*-last*") != []
+
+
+def test_ramp_up_stops_where_stock_does_to_change_the_batch_size(tmp_path):
+    _, patched, _ = compare(tmp_path, [TP2, "model.rampup_batch_size=[4,4,24]"], ranks=2)
+    assert patched[0].series("global_batch_size") == [4] * 5 + [8] * 2
+    assert [waiting_files(rank) for rank in patched] == [set()] * 2
+
+
+def test_o2_data_parallelism_keeps_the_wait_for_its_gradients(tmp_path):
+    _, patched, _ = compare(tmp_path, NO_TP, ranks=2)
+    assert [waiting_files(rank) for rank in patched] == [{"optimizer_with_main_params.py"}] * 2
 
 
 def test_pipeline_parallel_waits_only_where_megatron_guards_a_race(tmp_path):
@@ -50,12 +77,11 @@ def test_pipeline_parallel_waits_only_where_megatron_guards_a_race(tmp_path):
 
 
 def test_fp16_waits_only_to_decide_whether_to_skip_a_step(tmp_path):
-    one_gpu = ["model.tensor_model_parallel_size=1", "model.sequence_parallel=false", "model.megatron_amp_O2=false"]
+    one_gpu = [*NO_TP, "model.megatron_amp_O2=false"]
     fp16 = ["trainer.precision=16", "model.native_amp_init_scale=1048576", "trainer.max_steps=24"]
     _, patched, _ = compare(tmp_path, [*one_gpu, *fp16, "trainer.val_check_interval=24"], ranks=1)
     assert len(set(patched[0].series("loss_scale"))) > 1  # some steps overflowed
-    assert "nlp_overrides.py" in waiting_files(patched[0])
-    assert waiting_files(patched[0]) <= {"nlp_overrides.py", "reducer.py", "module.py"}
+    assert waiting_files(patched[0]) == {"nlp_overrides.py"}
 
 
 @pytest.mark.skipif(not has_distributed_adam(), reason="needs apex's own Python on PYTHONPATH")

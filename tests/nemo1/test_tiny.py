@@ -10,7 +10,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import nullgpu
-from gpt_jobs import SHORT, assert_same_numbers, attempt, checkpoints, train, waiting_files
+from comparisons import assert_same_numbers, validation_waiting_files, waiting_files
+from gpt_jobs import SHORT, attempt, checkpoints, train
 from lightning_api import Callback
 from toys import StuckDevice
 
@@ -38,6 +39,11 @@ def test_stock_waits_at_every_known_site_and_patched_nowhere(runs):
     known = {"module.py", "apply_func.py", "timers.py", "ddp.py", "preemption.py", "clip_grads.py"}
     assert [waiting_files(rank) for rank in runs.stock] == [known] * 4
     assert [rank.syncs_per_step() for rank in runs.patched] == [0] * 4
+
+
+def test_validation_batches_do_not_wait_either(runs):
+    assert all("timers.py" in validation_waiting_files(rank) for rank in runs.stock)
+    assert [validation_waiting_files(rank) for rank in runs.patched] == [set()] * 4
 
 
 def test_with_the_device_stuck_every_host_reaches_the_next_optimizer_step(runs):

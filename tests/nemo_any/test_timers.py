@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from nemo.utils import exp_manager
 from nemo.utils.exp_manager import TimingCallback
 from nemo.utils.timers import NamedTimer
 
+import stack
 import unstall
 from lightning_api import LambdaCallback
 from toys import Toy, fit, fit_counting_syncs, occupy
@@ -56,7 +58,7 @@ def test_the_timer_keeps_its_window_reductions_and_errors():
 )
 def test_timing_a_step_waits_only_without_the_patches(skip, files):
     unstall.apply(skip=skip)
-    assert fit_counting_syncs(callbacks=[TimingCallback({"sync_cuda": True})])[1] == files
+    assert fit_counting_syncs(callbacks=[TimingCallback(timer_kwargs={"sync_cuda": True})])[1] == files
 
 
 @pytest.mark.parametrize("sync_cuda", [True, False])
@@ -65,8 +67,23 @@ def test_loggers_get_each_steps_own_device_time_while_callbacks_see_it_late(sync
     reader = LambdaCallback(on_train_batch_end=lambda trainer, *_: seen.append(trainer.callback_metrics[METRIC]))
     unstall.apply()
     model = Toy(lambda module, loss: occupy(durations[module.global_step]))
-    trainer = fit(model, [TimingCallback({"sync_cuda": sync_cuda}), reader], steps=len(durations))
+    trainer = fit(model, [TimingCallback(timer_kwargs={"sync_cuda": sync_cuda}), reader], steps=len(durations))
     logged = [values[METRIC] for _, values in trainer.logger.writes]
     assert logged[1:] == pytest.approx(durations[1:], abs=0.04)  # the first also holds the host's start-up
     assert [value.item() for value in seen[2:]] == logged[:2]
-    assert {(value.dtype, value.device.type) for value in seen} == {(torch.float64, "cuda")}
+    assert {(value.dtype, value.device.type) for value in seen} == {
+        (torch.float64, "cuda" if stack.NEMO < "2" else "cpu")
+    }
+
+
+@pytest.mark.skipif(stack.NEMO < "2", reason="NeMo 1 has no DeltaTimingCallback")
+@pytest.mark.parametrize(("skip", "files"), [(["delta_timing"], {"exp_manager.py"}), ([], set())])
+def test_delta_timing_prints_every_steps_time_and_waits_only_without_the_patch(monkeypatch, skip, files):
+    durations, lines = [0.5, 0.3, 0.6], []
+    monkeypatch.setattr(exp_manager.logging, "info", lines.append)
+    unstall.apply(skip=skip)
+    model = Toy(lambda module, loss: occupy(durations[module.global_step]))
+    assert fit_counting_syncs(model, [exp_manager.DeltaTimingCallback({"sync_cuda": True})], steps=3)[1] == files
+    labels, seconds = zip(*(line.split("=") for line in lines), strict=True)
+    assert labels == tuple(f"Step {step}: {METRIC}" for step in range(3))
+    assert all(float(measured) >= wanted - 0.01 for measured, wanted in zip(seconds, durations, strict=True))

@@ -1,7 +1,10 @@
 """step_vote, time_limit, timed_checkpoint and preemption, on two ranks."""
 
+import multiprocessing
 import os
 import signal
+import subprocess
+import time
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -18,7 +21,7 @@ from toys import fit, fit_counting_syncs
 
 DDP = {"devices": 2, "strategy": "ddp", "enable_checkpointing": True}
 DAY = timedelta(days=1)
-SETTINGS = {"stock": None, "patched": {}, "at_once": {"vote_lag": 0}}
+SETTINGS = {"stock": None, "patched": {}, "at_once": {"vote_lag": 0}, "no_stop_signal": {"skip": ["stop_signal"]}}
 
 
 def during_third_step(action):
@@ -32,7 +35,7 @@ def saved_steps(folder):
 def time_runs_out(rank, folder, timer_class=Timer, on_rank=0):
     timer = timer_class(DAY)
     expire = during_third_step(lambda: setattr(timer, "_offset", 1e6 * (rank == on_rank)))
-    return fit(callbacks=[expire, timer], steps=8, **DDP).global_step
+    return fit(callbacks=[expire, timer, Saver(folder)], steps=8, **DDP).global_step
 
 
 def time_per_run_runs_out(rank, folder):
@@ -57,14 +60,46 @@ class Saver(ModelCheckpoint):
         pass
 
 
-def preempted(rank, folder, on_rank=0, signals=1):
+def checkpoint_always_due(rank, folder):
+    fit(
+        callbacks=[ModelCheckpoint(folder, train_time_interval=timedelta(microseconds=1), save_top_k=-1)],
+        steps=4,
+        **DDP,
+    )
+    return saved_steps(folder)
+
+
+def until_exit(folder, kill, **settings):
     saver = Saver(folder, save_last=True)
-    kill = during_third_step(lambda: [os.kill(os.getpid(), signal.SIGTERM) for _ in range(signals * (rank == on_rank))])
     try:
-        fit(callbacks=[kill, saver, PreemptionCallback(saver)], steps=8, **DDP)
+        fit(callbacks=[kill, saver, PreemptionCallback(saver)], steps=8, **DDP, **settings)
     except SystemExit as stop:
         return stop.code, saved_steps(folder)
     return "ignored"
+
+
+def preempted_in_the_sanity_check(rank, folder):
+    kill = LambdaCallback(on_sanity_check_start=lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+    return until_exit(folder, kill, validate=True, num_sanity_val_steps=2)
+
+
+def preempted_with_its_workers(rank, folder):
+    def signal_everyone():
+        workers = [child.pid for child in multiprocessing.active_children()]
+        assert workers
+        subprocess.run(["sh", "-c", 'kill "$@"', "sh", *map(str, [*workers, os.getpid()])], check=True)
+        time.sleep(1)
+
+    multiprocessing.set_start_method("fork", force=True)
+    try:
+        return until_exit(folder, during_third_step(signal_everyone), workers=1)
+    except RuntimeError as error:
+        return "worker died" if "DataLoader worker" in str(error) else error
+
+
+def preempted(rank, folder, on_rank=0, signals=1):
+    kill = during_third_step(lambda: [os.kill(os.getpid(), signal.SIGTERM) for _ in range(signals * (rank == on_rank))])
+    return until_exit(folder, kill)
 
 
 def rank_one_preempted(rank, folder):
@@ -94,6 +129,9 @@ def under_each(rank, scenario, names):
         (checkpoint_falls_due, {"stock": [3], "patched": [4], "at_once": [3]}),
         (preempted, {"stock": (0, [3]), "patched": (0, [4]), "at_once": (0, [3])}),
         (rank_one_preempted, {"stock": "ignored", "patched": (0, [4]), "at_once": (0, [3])}),
+        (checkpoint_always_due, {"stock": [1, 2, 3, 4], "patched": [2, 3, 4]}),
+        (preempted_in_the_sanity_check, {"no_stop_signal": (None, []), "patched": (0, [2])}),
+        (preempted_with_its_workers, {"patched": (0, [4]), "no_stop_signal": "worker died"}),
         (preempted_twice, {"patched": (0, [4])}),
     ],
     ids=lambda value: getattr(value, "__name__", "steps"),

@@ -27,7 +27,7 @@ def test_the_bar_shows_the_newest_finished_value():
 
     unstall.apply()
     fit(counting_model(), [Bar(), StuckDevice(2, 1000, nullgpu.finish_queued_work)])
-    assert shown == [0, 1, 1, 1, 4, 5]
+    assert shown == [0, 1, 1, 3, 4, 5]
 
 
 def test_a_custom_bar_finds_its_metric_at_the_first_step():

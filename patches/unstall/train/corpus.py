@@ -1,5 +1,6 @@
 """Write documents as a Megatron .bin and .idx, with NeMo's own tokenizers and writer."""
 
+import importlib.util
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -26,7 +27,10 @@ class Tokenizer:
     merge_file: str | None = None
 
     def load(self) -> Any:
-        from nemo.collections.nlp.modules.common.tokenizer_utils import get_nmt_tokenizer
+        if _has_nlp_collection():
+            from nemo.collections.nlp.modules.common.tokenizer_utils import get_nmt_tokenizer
+        else:
+            from nemo.collections.common.tokenizers.tokenizer_utils import get_nmt_tokenizer
 
         try:
             return get_nmt_tokenizer(self.library, self.type, self.model, self.vocab_file, self.merge_file)
@@ -65,9 +69,22 @@ def _files(prefix: Path) -> tuple[Path, Path]:
     return Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
 
 
-def _write(documents: Iterable[str], prefix: Path, tokenizer: Any) -> tuple[int, int]:
-    from nemo.collections.nlp.data.language_modeling.megatron.indexed_dataset import make_builder
+def _has_nlp_collection() -> bool:
+    """NeMo dropped it after 2.5."""
+    return importlib.util.find_spec("nemo.collections.nlp") is not None
 
+
+def _builder(data: Path, vocab_size: int) -> Any:
+    if _has_nlp_collection():
+        from nemo.collections.nlp.data.language_modeling.megatron.indexed_dataset import make_builder
+
+        return make_builder(str(data), "mmap", vocab_size=vocab_size)
+    from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
+
+    return IndexedDatasetBuilder(str(data), DType.optimal_dtype(vocab_size))
+
+
+def _write(documents: Iterable[str], prefix: Path, tokenizer: Any) -> tuple[int, int]:
     if tokenizer.eos_id is None or tokenizer.eos_id < 0:
         raise UnstallError("the tokenizer has no end-of-text token to put between documents. Choose another.")
     document_count = token_count = 0
@@ -76,7 +93,7 @@ def _write(documents: Iterable[str], prefix: Path, tokenizer: Any) -> tuple[int,
         # Renamed into place at the end, so a failure leaves no half-written corpus.
         with tempfile.TemporaryDirectory(dir=prefix.parent, prefix=".partial-") as folder:
             data, index = _files(Path(folder, "corpus"))
-            builder = make_builder(str(data), "mmap", vocab_size=tokenizer.vocab_size)
+            builder = _builder(data, tokenizer.vocab_size)
             for text in documents:
                 tokens = [*tokenizer.text_to_ids(text), tokenizer.eos_id]
                 builder.add_item(torch.tensor(tokens))

@@ -1,4 +1,4 @@
-"""NeMo 2 has a second PreemptionCallback, for `nemo.lightning`. It blocks as exp_manager's does, and gets the same vote."""
+"""`nemo.lightning` has its own PreemptionCallback. It blocks as exp_manager's does, and gets the same vote."""
 
 from collections.abc import Callable
 from typing import Any

@@ -18,6 +18,7 @@ from unstall.fixes.lightning import logger_queue
 from unstall.fixes.nemo import NEMO, SOURCE, stream_timers
 from unstall.fixes.reviewed import reviewed
 
+_STEP = "train_step_timing"
 _CALLBACK = "nemo.utils.exp_manager:TimingCallback"
 
 
@@ -26,6 +27,10 @@ class _Timings:
     in_flight: deque[list[Any]] = field(default_factory=deque)
     """For each step not yet seen to finish, the durations in the timer's window."""
     newest_finished: list[Any] | None = None
+    shown: float = 0.0
+    """What was logged for the last step."""
+    measured: Callable[[], float] = float
+    """That step's own timing, once it has run."""
 
     def add(self, window: list[Any]) -> None:
         self.in_flight.append(window)
@@ -55,9 +60,12 @@ class _LateTimer:
 
     def __getitem__(self, name: str) -> Any:
         window, reduce = list(self._timer.timers[name]["dt"]), self._timer._reduction_fn
-        self._timings.add(window)
-        logger_queue.supply_later(self._trainer, f"{name} in s", lambda: reduce(window))
-        return reduce(self._timings.newest_finished or [self._host_seconds])  # as in stock, it exists from step one
+        timings = self._timings
+        timings.add(window)
+        timings.shown = reduce(timings.newest_finished or [self._host_seconds])  # as in stock, it exists from step one
+        timings.measured = lambda: reduce(window)
+        logger_queue.supply_later(self._trainer, f"{name} in s", timings.measured)
+        return timings.shown
 
 
 def _on_batch_end(original: Callable[..., None], callback: Any, name: str, pl_module: Any) -> None:
@@ -68,6 +76,25 @@ def _on_batch_end(original: Callable[..., None], callback: Any, name: str, pl_mo
     original(callback, name, pl_module)
 
 
+def _on_train_batch_end(
+    original: Callable[..., None], callback: Any, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any
+) -> None:
+    """From NeMo 2.3, this reads the timer a second time to log a rate. The rate lags, and is corrected, alike."""
+    if not getattr(callback, "log_tokens_per_sec", False) or "interval" not in callback.timer.timers.get(_STEP, {}):
+        return original(callback, trainer, pl_module, *args, **kwargs)
+    callback._on_batch_end(_STEP, pl_module)
+    timings = _timings[callback][_STEP]
+    shown, measured = timings.shown, timings.measured
+
+    def log_rate(name: str, rate: Any, **options: Any) -> None:
+        tokens = float(rate) * shown
+        logger_queue.supply_later(trainer, name, lambda: tokens / measured())
+        pl_module.log(name, rate, **options)
+
+    already_stopped = SimpleNamespace(_on_batch_end=lambda *_: None, log_tokens_per_sec=True, timer={_STEP: shown})
+    original(already_stopped, trainer, SimpleNamespace(log=log_rate), *args, **kwargs)
+
+
 PATCH = Patch(
     name="step_timing",
     why="Logging a step's timing waits for that step.",
@@ -75,6 +102,7 @@ PATCH = Patch(
     targets=(
         reviewed(f"{_CALLBACK}._on_batch_start", _on_batch_start),
         reviewed(f"{_CALLBACK}._on_batch_end", _on_batch_end),
+        reviewed(f"{_CALLBACK}.on_train_batch_end", _on_train_batch_end),
     ),
     upstream=f"{SOURCE}/utils/exp_manager.py#L195",
     drop_when="TimingCallback reads its timer late",
