@@ -73,7 +73,9 @@ def build(options: argparse.Namespace) -> dict[str, Any]:
     )
     # megatron-core cannot resume its distributed optimizer without apex or Transformer Engine.
     adam = OptimizerConfig(optimizer="adam", lr=3e-3, clip_grad=1.0, bf16=True, use_distributed_optimizer=False)
-    saver = nl.ModelCheckpoint(save_top_k=1, always_save_context=False, save_context_on_train_end=False)
+    saver = nl.ModelCheckpoint(
+        save_top_k=1, save_optim_on_train_end=True, always_save_context=False, save_context_on_train_end=False
+    )
     return {
         "model": llm.GPTModel(network, tokenizer=tokenizer),
         "data": data,

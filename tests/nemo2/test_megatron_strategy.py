@@ -141,7 +141,7 @@ def checkpoint_every_step(job):
 
 @pytest.mark.parametrize(
     ("step", "adjust", "last_saved"),
-    [(2, None, []), (7, None, []), (2, checkpoint_every_step, ["step=1"])],
+    [(2, None, []), (7, None, []), (2, checkpoint_every_step, ["16.0-last"])],
     ids=["mid_run", "before_validation", "before_a_checkpoint"],
 )
 def test_a_nan_stops_every_rank_before_a_checkpoint_can_hold_it(runs, tmp_path, step, adjust, last_saved):
@@ -149,7 +149,9 @@ def test_a_nan_stops_every_rank_before_a_checkpoint_can_hold_it(runs, tmp_path, 
     for outcome in attempt(folder, TP2, callbacks=[PoisonOneRank(step)], adjust=adjust):
         assert outcome.exit_code == 1
         assert f"Rank 1, step {step}: found NaN or Inf" in outcome.output, outcome.output[-3000:]
-    assert [name.split("-")[3] for name in checkpoints(folder) if name.endswith("-last")] == last_saved
+    assert [
+        name.partition("consumed_samples=")[2] for name in checkpoints(folder) if name.endswith("-last")
+    ] == last_saved
 
 
 class Preempt(Callback):
