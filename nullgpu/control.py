@@ -1,10 +1,13 @@
 """Settings and faults for the calling process."""
 
+import ctypes
 import math
+from collections.abc import Callable
 
 from nullgpu.library import native
 
 values_on = True
+_networks: list[object] = []  # C holds pointers to these
 
 
 def set_values(on: bool) -> None:
@@ -27,6 +30,17 @@ def set_grace(seconds: float | None) -> None:
 def wedge_next_collective() -> None:
     """This rank's next collective, send or receive never finishes, here or on its peers. The hosts carry on."""
     native().nullgpu_wedge_next_collective()
+
+
+def wedge_teardown() -> None:
+    """Aborting or destroying a communicator never returns in this process."""
+    native().nullgpu_wedge_teardown()
+
+
+def set_network(delivers: Callable[[], bool]) -> None:
+    """Call `delivers` for each collective and each group of sends and receives. One that gets False never finishes."""
+    _networks.append(ctypes.CFUNCTYPE(ctypes.c_int)(delivers))
+    native().nullgpu_set_network(_networks[-1])
 
 
 def finish_queued_work() -> None:

@@ -21,7 +21,8 @@ struct UniqueId {
   char path[128];
 };
 
-std::atomic<bool> fault_injected{false};
+std::atomic<bool> fault_injected{false}, teardown_wedged{false};
+std::atomic<int (*)()> network{nullptr};
 thread_local std::string last_message;
 
 size_t memory_bytes(size_t size) { return HEADER_BYTES + 2 * size * sizeof(Parcel) + size * size * sizeof(Channel); }
@@ -133,6 +134,7 @@ Progress Communicator::wait(const std::function<Progress()>& step) {
 // The mapping stays: another thread may still be inside a call.
 void Communicator::close() {
   if (aborted.exchange(true)) return;
+  while (teardown_wedged) sleep(1), die_if_job_ended();
   ::close(descriptor_);
   if (stuck) release_stuck_work();  // as an abort ends NCCL's kernels
 }
@@ -142,7 +144,11 @@ int nccl_fail(Result result, const std::string& message) {
   return result;
 }
 
-bool take_injected_fault() { return fault_injected.exchange(false); }
+bool take_injected_fault() {
+  auto delivers = network.load();
+  return fault_injected.exchange(false) || (delivers && !delivers());
+}
+
 bool is_float(int type) { return type >= FLOAT16; }
 bool moves_values(size_t count, int type) { return settings.values || count <= LARGEST_SCALAR_TENSOR || !is_float(type); }
 
@@ -154,6 +160,8 @@ int finish(Communicator* comm, Stream* stream, Progress progress, double ready_a
 }
 
 API void nullgpu_wedge_next_collective() { fault_injected = true; }
+API void nullgpu_wedge_teardown() { teardown_wedged = true; }
+API void nullgpu_set_network(int (*delivers)()) { network = delivers; }
 
 // An unnamed file, which peers open through /proc, leaves nothing behind when a job is killed.
 API int ncclGetUniqueId(UniqueId* id) {

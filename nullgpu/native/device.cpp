@@ -11,6 +11,8 @@ namespace {
 
 constexpr size_t MEMORY_BYTES = size_t{16} << 30;
 
+std::atomic<uint64_t> contexts{0};  // a bit for each device
+
 cudaDeviceProp describe() {
   cudaDeviceProp device{};
   strcpy(device.name, "nullgpu (emulated)");
@@ -40,6 +42,8 @@ int answer(T* out, V value) {
 
 }  // namespace
 
+void make_context() { contexts |= uint64_t{1} << current_device; }
+
 API void nullgpu_set_devices(int count) { settings.devices = count; }
 API void nullgpu_set_values(int on) { settings.values = on; }
 API void nullgpu_set_kernel_seconds(double seconds) { settings.kernel_seconds = seconds; }
@@ -47,7 +51,11 @@ API void nullgpu_set_grace_seconds(double seconds) { settings.grace_seconds = se
 
 API int cudaGetDeviceCount(int* count) { return (*count = settings.devices) ? cudaSuccess : cudaErrorNoDevice; }
 API int cudaGetDevice(int* device) { return answer(device, current_device); }
-API int cudaSetDevice(int device) { return exists(device) ? answer(&current_device, device) : cudaErrorInvalidDevice; }
+API int cudaSetDevice(int device) {
+  if (!exists(device)) return cudaErrorInvalidDevice;
+  current_device = device;
+  return make_context(), cudaSuccess;
+}
 
 API int cudaGetDeviceProperties_v2(cudaDeviceProp* properties, int device) {
   return exists(device) ? answer(properties, describe()) : cudaErrorInvalidDevice;
@@ -98,9 +106,9 @@ API int cudaGetDriverEntryPointByVersion(const char* name, void** function, unsi
   return status ? answer(status, !*function) : cudaSuccess;
 }
 API int cuCtxGetCurrent(void** context) { return answer(context, &settings); }
-API int cuDevicePrimaryCtxGetState(int, unsigned* flags, int* active) {
+API int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
   *flags = 0;
-  return answer(active, 1);
+  return answer(active, exists(device) && contexts >> device & 1);
 }
 
 }  // namespace nullgpu

@@ -53,6 +53,9 @@ extern thread_local OperatorScope scope;
 extern thread_local int current_device;
 std::recursive_mutex& state_lock();
 
+// device.cpp
+void make_context();  // on the current device, as the runtime does when a device is set or first used
+
 // streams.cpp
 double now();
 Stream* stream_of(void* handle);

@@ -37,6 +37,7 @@ std::atomic<void (*)(const char* kind, long steps_old)> wait_observer{nullptr};
 using Guard = std::lock_guard<std::recursive_mutex>;
 
 Stream* new_stream(int priority) {
+  make_context();
   Guard guard(state_lock());
   return *streams.insert(new Stream{current_device, priority, {}}).first;
 }
@@ -144,6 +145,7 @@ void wait_for_stream(Stream* stream, const char* kind) {
 }
 
 void wait_for_device(const char* kind) {
+  make_context();
   Point all;
   {
     Guard guard(state_lock());
