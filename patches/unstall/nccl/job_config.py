@@ -1,0 +1,61 @@
+"""Read a training config for the checks: a YAML file as the launcher writes it, or one that Hydra composes."""
+
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from unstall.errors import UnstallError
+
+
+def read(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    try:
+        import yaml
+    except ImportError:
+        raise UnstallError("reading a config needs PyYAML: pip install pyyaml") from None
+    try:
+        content = yaml.safe_load(path.read_bytes())  # from bytes, it honours a byte-order mark
+    except OSError as error:
+        raise UnstallError(f"cannot read the config {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise UnstallError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict):
+        raise UnstallError(f"{path} is not a training config: it has no keys.")
+    if "defaults" in content or overrides or "${" in repr(content):
+        content = _composed(path, content, overrides)
+    if not isinstance(content.get("trainer"), dict):
+        raise UnstallError(f"{path} is not a training config: it has no `trainer` section.")
+    return content
+
+
+def plain(config: Any) -> Any:
+    """An OmegaConf tree as dicts and lists. What only the job can resolve, such as `???`, becomes None."""
+    from omegaconf import DictConfig, ListConfig
+    from omegaconf.errors import OmegaConfBaseException
+
+    def child(key: Any) -> Any:
+        try:
+            return plain(config[key])
+        except OmegaConfBaseException:
+            return None
+
+    if isinstance(config, DictConfig):
+        return {key: child(key) for key in config}
+    return [child(index) for index in range(len(config))] if isinstance(config, ListConfig) else config
+
+
+def _composed(path: Path, content: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    try:
+        hydra, omegaconf = importlib.import_module("hydra"), importlib.import_module("omegaconf")
+    except ImportError:
+        if "defaults" in content or overrides:
+            raise UnstallError(f"composing {path} needs Hydra: pip install hydra-core") from None
+        return content
+    try:
+        if "defaults" not in content:  # Hydra would insist on a .yaml file in UTF-8
+            changes = omegaconf.OmegaConf.from_dotlist([override.lstrip("+") for override in overrides])
+            return plain(omegaconf.OmegaConf.merge(content, changes))
+        with hydra.initialize_config_dir(str(path.resolve().parent), version_base=None):
+            return plain(hydra.compose(path.name, list(overrides)))
+    except (hydra.errors.HydraException, omegaconf.errors.OmegaConfBaseException, OSError, ValueError) as error:
+        raise UnstallError(f"cannot compose {path}: {' '.join(str(error).split()[:60])}") from None
