@@ -5,22 +5,25 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import unstall
 from unstall.errors import UnstallError
+from unstall.nccl import job_config, pin, preflight
 from unstall.train import config_checks, install
 from unstall.train.corpus import write_sample_corpus
 
 BAD_INPUT_EXIT_CODE = 2
-_SETTINGS = {"skip", "vote_lag", "sample_corpus"}
+_SETTINGS = {"skip", "vote_lag", "sample_corpus", "timeout_minutes"}
 
 
 def main() -> None:
     """Train as the command line says."""
     with _plain_errors():
         unstall.apply()  # a misspelt UNSTALL_SKIP should not cost the time that NeMo takes to import
+        pin.load()
         install.require_nemo()
         sys.argv[1:] = _with_absolute_config_path(sys.argv[1:])
 
@@ -49,7 +52,9 @@ def _train(config: Any) -> None:
     for key in set(settings) - _SETTINGS:
         raise UnstallError(f"unstall.{key} is not a setting. The settings are: {', '.join(sorted(_SETTINGS))}.")
     unstall.apply(skip=settings.get("skip") or (), vote_lag=settings.get("vote_lag", 1))
+    timeout = _timeout(settings.get("timeout_minutes"))
     config_checks.check_shape(config)
+    preflight.check_job(job_config.plain(config))
     config_checks.check_devices(config)
     if settings.get("sample_corpus"):
         write_sample_corpus(Path(settings["sample_corpus"]))
@@ -64,9 +69,19 @@ def _train(config: Any) -> None:
 
     logging.info("Configuration:\n%s", OmegaConf.to_yaml(config))
     trainer = MegatronTrainerBuilder(config).create_trainer()
+    if timeout:
+        trainer.strategy._timeout = timeout  # NeMo's builder takes none
     exp_manager(trainer, config.exp_manager)
     model = MegatronGPTModel(config.model, trainer)
     trainer.fit(model)
+
+
+def _timeout(minutes: Any) -> timedelta | None:
+    if minutes is None:
+        return None
+    if isinstance(minutes, bool) or not isinstance(minutes, int | float) or not 0 < minutes < 1e6:
+        raise UnstallError(f"unstall.timeout_minutes is {minutes!r}. It must be a number of minutes above 0.")
+    return timedelta(minutes=minutes)
 
 
 def _with_absolute_config_path(arguments: list[str]) -> list[str]:

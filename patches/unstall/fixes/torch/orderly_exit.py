@@ -1,0 +1,129 @@
+"""Tearing NCCL down can fail a run that has finished. NCCL's abort can hang, and torch 2.4.0 to 2.5.1 take a rank for a
+device index in theirs. It happens in `destroy_process_group`, or else in the groups' destructors as Python exits.
+
+`destroy_process_group` now runs with a time limit, and its failure is a warning. At exit we stop the profilers, flush
+the logs, and keep the destructors from running: the operating system frees all that they would.
+"""
+
+import atexit
+import contextlib
+import math
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from unstall.device.lazy_torch import torch
+from unstall.engine import Patch, Target, engine
+from unstall.errors import UnstallError
+from unstall.fixes.torch import NEW_GROUP, TORCH, _leaving, is_nccl
+
+LIMIT_VARIABLE = "UNSTALL_TEARDOWN_SECONDS"
+_LEAVERS = "unstall/leaving"
+
+_groups: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_given_up = False
+
+
+def _limit() -> float:
+    text = os.environ.get(LIMIT_VARIABLE, "").strip() or "60"
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise UnstallError(f"{LIMIT_VARIABLE} is {text!r}. It must be a number of seconds above 0.")
+
+
+def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    made = original(*args, **kwargs)
+    if is_nccl(args, kwargs) and isinstance(made[0], torch.distributed.ProcessGroup):
+        if not _groups:
+            _limit()  # a mistake in it should show now, and not after the run
+            atexit.unregister(_at_exit)
+            atexit.register(_at_exit)
+        _groups.add(made[0])
+    return made
+
+
+def _at_exit() -> None:
+    if engine.status(PATCH).state == "applied":
+        _leaving.stop_profilers()
+        _leaving.flush_logs()
+        _leaving.keep_alive(_groups)
+
+
+def _destroy(original: Callable[..., None], group: Any = None) -> None:
+    global _given_up
+    distributed = torch.distributed
+    if not (_groups and distributed.is_initialized() and group in (None, distributed.group.WORLD)):
+        return original(group)
+    if _given_up:
+        return
+    if not threading.main_thread().is_alive():  # Lightning calls it as Python exits
+        _leaving.stop_profilers()
+    _leaving.flush_logs()
+    if problem := _run_bounded(original):
+        _given_up = True
+        _leaving.keep_alive(_groups)
+        _leaving.skip_native_cleanup()
+        sys.stderr.write(f"unstall: warning: destroy_process_group {problem}. The exit code is not affected.\n")
+
+
+def _run_bounded(teardown: Callable[[], None]) -> str | None:
+    """What went wrong, if anything."""
+    errors: list[BaseException] = []
+    device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+    # A peer that is still working may need this rank's queued collectives, so the clock waits for it. A rank that is
+    # dying of an exception owes nobody anything.
+    everyone_is_leaving = (lambda: True) if hasattr(sys, "last_value") else _announce_leaving()
+
+    def run() -> None:
+        try:
+            torch.cuda.set_device(device)  # a new thread would start on GPU 0
+            teardown()
+        except BaseException as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run, name="unstall-teardown", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # some releases of Python 3.12 start no threads at exit
+        run()
+    else:
+        _wait(thread, everyone_is_leaving)
+    if thread.is_alive():
+        return f"did not finish in {_limit():g} s, and was left behind"
+    return f"failed ({str(errors[0]).strip().splitlines()[0]})" if errors else None
+
+
+def _wait(thread: threading.Thread, everyone_is_leaving: Callable[[], bool]) -> None:
+    thread.join(1)
+    while thread.is_alive() and not everyone_is_leaving():
+        thread.join(1)
+    thread.join(_limit())
+
+
+def _announce_leaving() -> Callable[[], bool]:
+    store, ranks = torch.distributed.distributed_c10d._get_default_store(), torch.distributed.get_world_size()
+
+    def all_counted(addition: int = 0) -> bool:
+        try:
+            return store.add(_LEAVERS, addition) % ranks == 0
+        except RuntimeError:  # the store's host has left
+            return True
+
+    return (lambda: True) if all_counted(1) else all_counted
+
+
+PATCH = Patch(
+    name="orderly_exit",
+    why="A hang or abort in NCCL's teardown fails a finished run.",
+    library=TORCH,
+    targets=(
+        Target(NEW_GROUP, _new_group),
+        Target(".distributed:destroy_process_group", _destroy),
+    ),
+    upstream="https://github.com/pytorch/pytorch/issues/146021",
+    drop_when="torch bounds its own teardown",
+)
