@@ -27,6 +27,7 @@ from unstall.fixes.nemo import (
     stream_timers,
     token_count,
 )
+from unstall.fixes.torch import foreign_context, group_timeouts, idle_pin, net_plugin, orderly_exit, watchdog_defaults
 
 PATCHES = (
     log_upload.PATCH,
@@ -52,5 +53,11 @@ PATCHES = (
     llm_pipeline_loss.PATCH,
     run_ahead.PATCH,
     same_patches.PATCH,
+    idle_pin.PATCH,
+    net_plugin.PATCH,
+    watchdog_defaults.PATCH,
+    group_timeouts.PATCH,
+    foreign_context.PATCH,
+    orderly_exit.PATCH,
     announce.PATCH,
 )
