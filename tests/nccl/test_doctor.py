@@ -1,0 +1,139 @@
+import json
+
+import pytest
+from packaging.version import Version
+
+import fake_nccl
+from fake_nccl import OWN, command, doctor
+from unstall.errors import UnstallError
+from unstall.nccl import checks, defects, job_checks, job_config, net_plugin, watchdog_variables
+from unstall.nccl.library import Nccl
+
+SAFE = {"trainer": {"max_steps": 5000, "num_nodes": 2}, "exp_manager": {"resume_if_exists": True}}
+
+
+def levels(findings):
+    return {finding.id: finding.level for finding in findings}
+
+
+def test_this_stack_passes(plain_environment):
+    code, nccl, findings = doctor(plain_environment)
+    assert (code, nccl["version"]) == (0, str(OWN))
+    assert "error" not in findings.values()
+
+
+@pytest.mark.parametrize(
+    ("version", "blocking", "errors"),
+    [
+        ("2.16.5", "0", {"send_limit"}),
+        ("2.16.5", "1", {"send_limit", "launch_blocking"}),
+        ("2.18.3", "1", {"send_limit"}),
+        ("2.18.5", "0", set()),
+        ("2.21.5", "1", set()),
+    ],
+)
+def test_a_named_library(tmp_path, plain_environment, version, blocking, errors):
+    path = fake_nccl.libnccl(tmp_path, version)
+    code, _, findings = doctor(plain_environment, "--nccl", path, CUDA_LAUNCH_BLOCKING=blocking)
+    assert {name for name, level in findings.items() if level == "error"} == errors
+    assert code == bool(errors)
+
+
+def test_bad_input_is_not_mistaken_for_a_defect(plain_environment):
+    result = command(plain_environment, "doctor", "--nccl", "missing.so")
+    assert result.returncode == 2 and "missing.so does not exist" in result.stderr
+
+
+def test_every_defect_has_a_source_and_its_command_reaches_a_fixed_release():
+    for row in defects.TABLE["defects"]:
+        first = Version(row["first"] or "2.0.0")
+        (finding,) = (finding for finding in defects.findings(first) if finding.id == row["id"])
+        target = finding.fix.partition("--version ")[2] or str(defects.recommended(first))
+        assert finding.source.startswith("https://")
+        assert row["id"] not in levels(defects.findings(Version(target)))
+
+
+@pytest.mark.parametrize(
+    ("torch", "setting", "expected"),
+    [
+        ("2.1.2", "TORCH_NCCL_ASYNC_ERROR_HANDLING=1", "export NCCL_ASYNC_ERROR_HANDLING=1"),
+        ("2.1.2", "TORCH_NCCL_TRACE_BUFFER_SIZE=9", "needs torch 2.2"),
+        ("2.6.0", "TORCH_FR_BUFFER_SIZE=9", "export TORCH_NCCL_TRACE_BUFFER_SIZE=9"),
+        ("2.6.0", "NCCL_DUMP_ON_TIMEOUT=1", "export TORCH_NCCL_DUMP_ON_TIMEOUT=1"),
+        ("2.6.0", "TORCH_NCCL_HEARTBEAT_TIMEOUT_SECS=9", "export TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC=9"),
+        ("2.6.0", "NCCL_ASYNC_ERROR_HANDLING=0", "does not end the process"),
+        ("2.6.0", "TORCH_NCCL_ASYNC_ERROR_HANDLING=true", "expects one of 0, 1, 2, 3"),
+        ("2.6.0", "TORCH_NCCL_BLOCKING_WAIT=1", "wait for every collective"),
+        ("2.9.0", "TORCH_FR_BUFFER_SIZE=0", "flight recorder off"),
+    ],
+)
+def test_a_wrong_variable(torch, setting, expected):
+    (finding,) = watchdog_variables.findings(Version(torch), dict([setting.split("=")]))
+    assert expected in finding.text()
+
+
+@pytest.mark.parametrize("torch", ["2.1.2", "2.14.1"])
+def test_ordinary_variables_raise_nothing(torch):
+    names = "NCCL_BUFFSIZE NCCL_IB_TIMEOUT NCCL_DEBUG NCCL_DEBUG_FILE TORCH_NCCL_AVOID_RECORD_STREAMS TORCH_HOME"
+    names += " NCCL_ASYNC_ERROR_HANDLING TORCH_NCCL_ASYNC_ERROR_HANDLING TORCH_NCCL_USE_COMM_NONBLOCKING"
+    assert not list(watchdog_variables.findings(Version(torch), dict.fromkeys(names.split(), "1")))
+
+
+@pytest.mark.parametrize(
+    ("torch", "expected"),
+    [("1.8.1", {"legacy_profiler"}), ("2.3.1", set()), ("2.4.0", {"abort_at_exit"}), ("2.6.0", set())],
+)
+def test_torchs_own_defects(torch, expected):
+    assert set(levels(checks.torch_defects(Version(torch), {}))) == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({}, []),
+        ({"exp_manager": {}}, ["no_resume"]),
+        ({"exp_manager": {"create_checkpoint_callback": False}}, ["no_checkpoints"]),
+        ({"exp_manager": {"resume_if_exists": True, "exp_dir": "/tmp/run"}}, ["node_local_folder"]),
+        ({"trainer": {"limit_val_batches": 0}}, ["no_checkpoint_until_end"]),
+        ({"trainer": {"max_time": "01:00:00:00"}, "run": {"time_limit": "1-00:00:00"}}, ["time_limit_too_late"]),
+        ({"trainer": {"max_time": "00:03:30:00"}, "run": {"time_limit": "4:00:00"}}, []),
+        ({"model": {"data": {"validation_drop_last": False}}}, ["uneven_validation"]),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_training_config(tmp_path, change, expected, encoding):
+    (tmp_path / "job.yaml").write_text(json.dumps(SAFE | change, indent=1), encoding, newline="\r\n")
+    assert list(levels(job_checks.findings(job_config.read(tmp_path / "job.yaml")))) == expected
+
+
+@pytest.mark.parametrize(("text", "message"), [("a: [", "not valid YAML"), ("", "no keys"), ("a: 1", "no `trainer`")])
+def test_a_bad_config(tmp_path, text, message):
+    (tmp_path / "job.yaml").write_text(text)
+    with pytest.raises(UnstallError, match=message):
+        job_config.read(tmp_path / "job.yaml")
+
+
+@pytest.mark.parametrize(
+    ("network", "interfaces", "nccl", "settings", "port", "expected"),
+    [
+        ("IBext", [5, 6], "2.21.5", {}, True, ("warning", True)),
+        ("IBext", [5, 6], "2.21.5", {}, False, ("note", False)),
+        ("IBext", [5, 6], "2.18.3", {}, True, ("error", False)),
+        ("IBext", [5, 6], "2.21.5", {"NCCL_NET": "IBext"}, True, ("error", False)),
+        ("IBext", [5, 6], "2.21.5", {"NCCL_NET": "Socket"}, True, (None, False)),
+        ("IBext", [5, 6], "2.21.5", {"NCCL_NET_PLUGIN": "none"}, True, (None, False)),
+        ("IBext", [6, 7], "2.21.5", {}, True, (None, False)),
+        ("AWS Libfabric", [5, 6], "2.21.5", {}, True, (None, False)),
+    ],
+)
+def test_a_net_plugin(tmp_path, monkeypatch, network, interfaces, nccl, settings, port, expected):
+    for name, value in (settings | {"LD_LIBRARY_PATH": str(tmp_path / "hpcx")}).items():
+        monkeypatch.setenv(name, value)
+    fake_nccl.plugin(tmp_path / "hpcx", network, interfaces)
+    (tmp_path / "mlx5_0/ports/1").mkdir(parents=True)
+    (tmp_path / "mlx5_0/ports/1/state").write_text("4: ACTIVE\n" if port else "1: DOWN\n")
+    (tmp_path / "uverbs0").touch()
+    monkeypatch.setattr(net_plugin, "ADAPTERS", tmp_path)
+    monkeypatch.setattr(net_plugin, "DEVICE_FILES", tmp_path)
+    finding, bypass = net_plugin.check(Nccl(Version(nccl), tmp_path / "libnccl.so.2"), may_bypass=True)
+    assert (finding and finding.level, bypass) == expected
