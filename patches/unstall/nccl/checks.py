@@ -33,10 +33,10 @@ def idle_pin(build: TorchBuild) -> Finding | None:
     reason = pin.why_not_in_force(build)
     if reason is None:
         return None
-    if "first" in reason:
-        fix = "put `unstall run --` before the command, or run `unstall apply` once"
-    else:
-        fix = "unset LD_PRELOAD" if "LD_PRELOAD" in reason else f"unset {pin.VARIABLE}; {pin_command()}"
+    fix = {
+        pin.TOO_LATE: "put `unstall run --` before the command, or run `unstall apply` once",
+        pin.PRELOADED: "unset LD_PRELOAD",
+    }.get(reason, f"unset {pin.VARIABLE}; unstall nccl unpin; {pin_command()}")
     what = f"The pinned NCCL, {pin.chosen()}, is not in force: {reason}."
     return Finding("pin_not_in_force", "warning", what, "For the whole life of this process.", fix)
 

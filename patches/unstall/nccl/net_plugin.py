@@ -87,7 +87,7 @@ def _search(name: str, nccl: Nccl) -> Iterator[Path]:
     if "/" in name:
         yield Path(name)
         return
-    folders = [nccl.path.parent, *filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))]
+    folders = [str(nccl.path.parent), *filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))]
     yield from (Path(folder, name) for folder in folders)
     try:
         cache = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, text=True).stdout

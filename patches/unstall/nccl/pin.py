@@ -10,6 +10,8 @@ from unstall.nccl.library import SONAME
 from unstall.nccl.torch_build import TorchBuild, nccl_in_use
 
 VARIABLE = "UNSTALL_NCCL"
+PRELOADED = "LD_PRELOAD names another libnccl"
+TOO_LATE = "torch, or another user of NCCL, was imported first"
 _OFF = ("off", "0", "false", "no")
 
 
@@ -82,5 +84,5 @@ def why_not_in_force(build: TorchBuild) -> str | None:
     if reason := misfit(path, build):
         return reason
     if "libnccl" in os.environ.get("LD_PRELOAD", ""):
-        return "LD_PRELOAD names another libnccl"
-    return "torch, or another user of NCCL, was imported first"
+        return PRELOADED
+    return TOO_LATE

@@ -17,7 +17,7 @@ def stop_profilers() -> None:
         if torch.autograd._profiler_enabled():
             for profile in [item for item in gc.get_objects() if issubclass(type(item), torch.profiler.profile)]:
                 session = getattr(profile, "profiler", None)
-                if getattr(session, "entered", False) and session.kineto_results is None:
+                if session is not None and session.entered and session.kineto_results is None:
                     profile.stop()
         if os.environ.get("CUDA_INJECTION64_PATH") and torch.cuda.is_initialized():  # a tool such as Nsight is attached
             torch.cuda.profiler.stop()

@@ -11,8 +11,10 @@ import math
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 from unstall.device.lazy_torch import torch
@@ -23,7 +25,7 @@ from unstall.fixes.torch import NEW_GROUP, TORCH, _leaving, is_nccl
 LIMIT_VARIABLE = "UNSTALL_TEARDOWN_SECONDS"
 _LEAVERS = "unstall/leaving"
 
-_groups: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_groups: "weakref.WeakKeyDictionary[Any, timedelta]" = weakref.WeakKeyDictionary()  # each with its timeout
 _given_up = False
 
 
@@ -42,7 +44,7 @@ def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             _limit()  # a mistake in it should show now, and not after the run
             atexit.unregister(_at_exit)
             atexit.register(_at_exit)
-        _groups.add(made[0])
+        _groups[made[0]] = kwargs.get("timeout") or torch.distributed.constants.default_pg_timeout
     return made
 
 
@@ -94,12 +96,14 @@ def _run_bounded(teardown: Callable[[], None]) -> str | None:
         _wait(thread, everyone_is_leaving)
     if thread.is_alive():
         return f"did not finish in {_limit():g} s, and was left behind"
-    return f"failed ({str(errors[0]).strip().splitlines()[0]})" if errors else None
+    return f"failed ({(str(errors[0]).strip() or repr(errors[0])).splitlines()[0]})" if errors else None
 
 
 def _wait(thread: threading.Thread, everyone_is_leaving: Callable[[], bool]) -> None:
+    # No queued collective outlives its group's timeout, and a peer may have left without telling us.
+    deadline = time.monotonic() + max(_groups.values(), default=timedelta()).total_seconds()
     thread.join(1)
-    while thread.is_alive() and not everyone_is_leaving():
+    while thread.is_alive() and time.monotonic() < deadline and not everyone_is_leaving():
         thread.join(1)
     thread.join(_limit())
 
