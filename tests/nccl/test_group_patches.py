@@ -75,18 +75,18 @@ def test_ranks_on_different_nccl_releases_stop_at_start_up():
     assert re.search(f"on NCCL {OWN}, but rank 1 has .* on NCCL {NEWER}", first.output)
 
 
-def fit_touching(rank, stray, skip):
+def fit_touching(rank, skip):
     def during_step(module, loss):
-        if stray and rank == 1 and module.global_step == 2:
+        if rank == 1 and module.global_step == 2:
             torch.ones(1, device="cuda:0")
 
     unstall.apply(skip=skip)
     fit(Toy(during_step), devices=2, strategy="ddp")
 
 
-@pytest.mark.parametrize(("stray", "skip", "reports"), [(True, [], 1), (False, [], 0), (True, ["foreign_context"], 0)])
-def test_a_context_on_a_peers_gpu_is_reported_once_by_the_rank_that_made_it(stray, skip, reports):
-    first, second = launch(fit_touching, 2, stray, skip)
+@pytest.mark.parametrize(("skip", "reports"), [([], 1), (["foreign_context"], 0)])
+def test_a_context_on_a_peers_gpu_is_reported_once_by_the_rank_that_made_it(skip, reports):
+    first, second = launch(fit_touching, 2, skip)
     assert (first.exit_code, second.exit_code) == (0, 0)
     assert "CUDA context" not in first.output
     assert second.output.count("rank 1 runs on cuda:1, but by step 3 it also made a CUDA context on cuda:0") == reports

@@ -35,7 +35,8 @@ def test_run_binds_torch_to_the_library_that_the_variable_names(tmp_path, plain_
     result = command(plain_environment, *job, UNSTALL_NCCL=folder, LD_DEBUG="bindings", LD_DEBUG_OUTPUT="loader")
     assert result.stdout.strip() == NEWER
     lines = [line for log in tmp_path.glob("loader.*") for line in log.read_text().splitlines() if "`nccl" in line]
-    assert lines and all(f" to {folder}/" in line for line in lines)
+    from_torch = [line for line in lines if "/libtorch_" in line]  # newer torch also maps its own copy
+    assert from_torch and all(f" to {folder}/" in line for line in from_torch)
 
 
 def test_a_pin_that_is_overruled_is_not_reported_as_in_force(tmp_path, plain_environment):
