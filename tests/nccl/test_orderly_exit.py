@@ -82,3 +82,22 @@ def leave_before_a_busy_peer(rank, folder):
 def test_the_clock_waits_for_a_peer_that_is_still_working(tmp_path):
     first, second = launch(leave_before_a_busy_peer, 2, tmp_path)
     assert (first.exit_code, second.exit_code, first.value) == (0, 0, True), first.output
+
+
+def train_twice(rank, second_port):
+    unstall.apply()
+    sums = []
+    for port in (os.environ["MASTER_PORT"], str(second_port)):
+        os.environ["MASTER_PORT"] = port
+        join_world(rank)
+        total = torch.ones(1, device="cuda")
+        torch.distributed.all_reduce(total)
+        torch.distributed.destroy_process_group()
+        sums.append(total.item())
+    return sums, torch.distributed.is_initialized()
+
+
+def test_a_healthy_teardown_is_silent_and_a_new_group_can_follow():
+    for outcome in launch(train_twice, 2, free_port()):
+        assert (outcome.exit_code, outcome.value) == (0, ([2, 2], False)), outcome.output
+        assert "unstall:" not in outcome.output

@@ -65,11 +65,26 @@ def _destroy(original: Callable[..., None], group: Any = None) -> None:
     if not threading.main_thread().is_alive():  # Lightning calls it as Python exits
         _leaving.stop_profilers()
     _leaving.flush_logs()
-    if problem := _run_bounded(original):
+    if problem := _run_bounded(lambda: _tear_down(original)):
         _given_up = True
         _leaving.keep_alive(_groups)
         _leaving.skip_native_cleanup()
         sys.stderr.write(f"unstall: warning: destroy_process_group {problem}. The exit code is not affected.\n")
+
+
+def _tear_down(destroy: Callable[[], None]) -> None:
+    if torch.__version__ < "2.2":
+        _abort_communicators()
+    destroy()
+
+
+def _abort_communicators() -> None:
+    """torch 2.1 would do so in the destructors, holding the GIL, so that no thread could keep the time."""
+    for group in list(_groups):
+        backend = group._get_backend(torch.device("cuda"))
+        if hasattr(backend, "_abort") and hasattr(group, "_wait_for_pending_works"):
+            group._wait_for_pending_works()  # or the watchdog takes the abort for a failure of work that it still lists
+            backend._abort()
 
 
 def _run_bounded(teardown: Callable[[], None]) -> str | None:
