@@ -9,6 +9,7 @@ from ranks import results
 
 
 def megatrons_timeouts(rank, seconds, skip):
+    import nemo  # noqa: F401
     from megatron.core import parallel_state
 
     unstall.apply(skip=skip)

@@ -18,6 +18,7 @@ from unstall.fixes.megatron import grad_norm, nan_check
 from unstall.fixes.nemo import (
     delta_timing,
     grad_clip,
+    group_timeouts,
     llm_pipeline_loss,
     llm_preemption,
     pipeline_loss,
@@ -27,7 +28,7 @@ from unstall.fixes.nemo import (
     stream_timers,
     token_count,
 )
-from unstall.fixes.torch import foreign_context, group_timeouts, idle_pin, net_plugin, orderly_exit, watchdog_defaults
+from unstall.fixes.torch import foreign_context, idle_pin, net_plugin, orderly_exit, watchdog_defaults
 
 PATCHES = (
     log_upload.PATCH,

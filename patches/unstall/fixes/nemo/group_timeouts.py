@@ -10,7 +10,8 @@ from datetime import timedelta
 from typing import Any
 
 from unstall.device.lazy_torch import torch
-from unstall.engine import Library, Patch, Target
+from unstall.engine import Patch, Target
+from unstall.fixes.nemo import NEMO
 
 _MINUTES = "distributed_timeout_minutes"  # from megatron-core 0.6
 
@@ -44,8 +45,8 @@ def _initialize_model_parallel(original: Callable[..., Any], *args: Any, **kwarg
 PATCH = Patch(
     name="group_timeouts",
     why="The job's timeout does not reach Megatron's process groups.",
-    library=Library(("megatron.core",), ">=0.3"),
-    targets=(Target(".parallel_state:initialize_model_parallel", _initialize_model_parallel),),
+    library=NEMO,
+    targets=(Target("megatron.core.parallel_state:initialize_model_parallel", _initialize_model_parallel),),
     upstream="https://github.com/NVIDIA/Megatron-LM/blob/375395c187/megatron/core/parallel_state.py",
     drop_when="NeMo's strategies pass their timeout to Megatron",
 )
