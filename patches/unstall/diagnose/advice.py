@@ -1,0 +1,142 @@
+"""What to do next: the likely cause, the fix, and the versions concerned."""
+
+from unstall.diagnose import nccl_defects
+from unstall.diagnose.evidence import Sign
+from unstall.diagnose.known_failures import FAILURES
+from unstall.diagnose.rules.case import Case
+from unstall.diagnose.verdict import Kind, Verdict
+
+_COLLECT = (
+    "Next time, before killing the job, save `py-spy dump --native --pid PID > rankN.txt` for every rank, and the Xid "
+    "lines of `dmesg` on every node. Run with NCCL_DEBUG=INFO. From torch 2.2, turn the flight recorder on with "
+    "TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1; on 2.1, set NCCL_DESYNC_DEBUG=1."
+)
+_FIND_THE_LINE = "TORCH_DISTRIBUTED_DEBUG=DETAIL turns the hang into an error at the line that issues the collective."
+_FOR_KIND = {
+    Kind.RANK_CRASHED_FIRST: [
+        "Fix that failure. Later timeouts follow from it, and torchrun's 'Root Cause' names only who exited first.",
+    ],
+    Kind.PREEMPTION_SIGNAL: [
+        "Let the ranks agree on a stop with a collective at the end of a step, and save only then. A signal handler "
+        "must only set a flag. Check that the signal reaches every task, and early enough to save.",
+    ],
+    Kind.DATALOADER_STALL: [
+        "Dump the data workers too (`py-spy dump --subprocesses`), and check that node's storage and /dev/shm. "
+        "DataLoader(timeout=...) turns the stall into an error, and num_workers=0 shows whether forking causes it.",
+    ],
+    Kind.CHECKPOINT_STALL: [
+        "Check the file system that the checkpoint goes to. If the save is only slow, raise the timeout or save "
+        "asynchronously. Call trainer.save_checkpoint on every rank, never on rank 0 alone.",
+    ],
+    Kind.DATASET_INDEX_BUILD: [
+        "The build outlasts the other ranks' patience. Build the indices beforehand in a small job with the same "
+        "data, seed, sequence length and sample count, into a folder that all nodes share, or raise the timeout.",
+    ],
+    Kind.RANK_DIVERGENT_LOGGING: [
+        "self.log(sync_dist=True), a torchmetrics compute() and trainer.log_dir are collectives. Run them on every "
+        "rank, with the same keys in the same order, and never under a condition that depends on the rank or its data.",
+    ],
+    Kind.OP_MISMATCH: [
+        "Look for a collective under a condition that differs between ranks, such as `if rank == 0`. In Lightning, "
+        "trainer.log_dir and save_checkpoint hide one.",
+        _FIND_THE_LINE,
+    ],
+    Kind.SIZE_MISMATCH: [
+        "This is in the training code, not in NCCL. Look for a tensor whose shape depends on the rank, such as one "
+        "made from a history list that only rank 0 clears. Reduce a fixed shape, such as a sum and a count.",
+        _FIND_THE_LINE,
+    ],
+    Kind.SEQUENCE_MISMATCH: [
+        "Ranks have finished different numbers of collectives. Look for uneven numbers of batches, a skipped step, or "
+        "an earlier mismatch that let some ranks through.",
+        _FIND_THE_LINE,
+    ],
+    Kind.MISSING_RANK: [
+        "Look at that rank's own output and node. It may be slow, dead, out of batches, or on another code path.",
+        _COLLECT,
+    ],
+    Kind.NETWORK_OR_NCCL: [],
+    Kind.TEARDOWN_HANG: [
+        "If the last checkpoint is whole, killing the job loses nothing. Shut down on all ranks together: a barrier, "
+        "then destroy_process_group(), which Lightning 2.0 does not call.",
+    ],
+    Kind.DEVICE_STALL_CAUSE_UNKNOWN: [
+        "self.log, .item() and synchronize are only where a host notices that earlier GPU work is stuck. Removing "
+        "them moves the stack trace and does not cure the hang.",
+        "Candidates: an NCCL defect, a fabric fault that went unreported, a GPU fault, or collectives that differ in "
+        "size or order between ranks.",
+        _COLLECT,
+    ],
+    Kind.HEALTHY: [],
+    Kind.INSUFFICIENT_EVIDENCE: [
+        "Give the whole output of every node, standard error included. A rank that times out alone may be a victim, "
+        "or the only one with the wrong size.",
+        _COLLECT,
+    ],
+}
+_CHECK_THE_FABRIC = (
+    "Check the links, switches and GPUs of the hosts in these lines (ibstat, dmesg, nccl-tests), and exclude a node "
+    "that recurs. A transfer also fails when its peer has died, so read the peer's output too."
+)
+_PLUGIN = (
+    "The IBext network plugin has the 2^31-send stall in its 2.2 and 2.3 branches, whatever NCCL's version. Use 2.4 "
+    "or later, or set NCCL_NET=IB with NCCL 2.18.5 or later."
+)
+_TIMEOUT = (
+    "If you set DDPStrategy(timeout=...), note that it does not reach Megatron's groups in NeMo 1.x. They keep torch's "
+    "default: 30 minutes up to 2.1, and 10 from 2.2."
+)
+_ABOUT_NCCL = (Kind.NETWORK_OR_NCCL, Kind.DEVICE_STALL_CAUSE_UNKNOWN)
+_MOST_DEFECTS = 4
+
+
+def advise(case: Case, verdict: Verdict) -> list[str]:
+    evidence, kind = case.evidence, verdict.kind
+    if kind is Kind.HEALTHY:
+        return []
+    advice = [FAILURES[name] for name in verdict.failures] + _FOR_KIND[kind]
+    if kind is Kind.NETWORK_OR_NCCL and not verdict.failures:
+        advice.append(_CHECK_THE_FABRIC)
+    if kind is Kind.RANK_CRASHED_FIRST and "SIGKILL" in verdict.summary:
+        advice.append("SIGKILL usually means that the node ran out of host memory: see dmesg or sacct.")
+    if kind is Kind.RANK_CRASHED_FIRST and "invalid device ordinal" in verdict.summary:
+        advice.append(f"At start-up, this means more ranks than visible GPUs. {FAILURES['invalid_device_ordinal']}")
+    seen = {event.detail for event in evidence.saw(Sign.SIGNATURE)}
+    advice += [FAILURES[name] for name in ("abort_hangs", "watchdog_blocked", "device_wide_wait") if name in seen]
+    if kind in _ABOUT_NCCL and "opposite_order" not in verdict.failures and "legacy_profiler" not in verdict.failures:
+        advice += _nccl_findings(evidence.settings)
+    if kind is Kind.INSUFFICIENT_EVIDENCE and "launch_blocking" in evidence.settings:
+        advice.append(FAILURES["launch_blocking"])
+    if "model_parallel" in evidence.settings and evidence.settings.get("timeout_ms") in ("1800000", "600000"):
+        advice.append(_TIMEOUT)
+    return list(dict.fromkeys(advice))
+
+
+def _nccl_findings(settings: dict[str, str]) -> list[str]:
+    found = [_PLUGIN] if settings.get("network", "").lower().startswith("ibext") else []
+    version = nccl_defects.version_in(settings)
+    if version is None:
+        return [
+            "NCCL's version is not in the input. One candidate, after hours of training and at the same step count in "
+            f"every run: {nccl_defects.SEND_COUNTER.describe()}. torch 2.0, 2.1 and the 23.08 containers have it.",
+            *found,
+        ]
+    defects = [
+        defect
+        for defect in nccl_defects.DEFECTS
+        if nccl_defects.affects(defect, version)
+        and (defect is not nccl_defects.LAUNCH_BLOCKING or "launch_blocking" in settings)
+    ]
+    if not defects:
+        return found
+    which = (
+        f"NCCL {version}" if "nccl" in settings else f"NCCL {version}, which PyPI's torch {settings['torch']} ships,"
+    )
+    listed = "; ".join(defect.describe() for defect in defects[:_MOST_DEFECTS])
+    more = f"; and {len(defects) - _MOST_DEFECTS} rarer ones" if len(defects) > _MOST_DEFECTS else ""
+    text = f"{which} has known defects, none of which is proven here: {listed}{more}."
+    if nccl_defects.parse(version) < (2, 21, 5):
+        text += " On CUDA 12, try nvidia-nccl-cu12 2.21.5, installed with --no-deps."
+    elif (2, 28, 9) <= nccl_defects.parse(version) < (2, 30, 7):
+        text += " Try NCCL 2.30.7."
+    return [text, *found]

@@ -1,0 +1,152 @@
+"""What is known about a job. Readers fill it from saved files, a monitor can fill it directly, and rules judge it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+WORLD = "0"  # torch's name for the default process group
+
+
+class Source(NamedTuple):
+    file: str
+    line: int = 0  # 0 where the file has no lines
+    text: str = ""
+
+    def precedes(self, other: "Source") -> bool:
+        """Only lines of one file have an order: clocks differ between nodes, and torch's own do not sort."""
+        return self.file == other.file and self.line < other.line
+
+
+class Frame(NamedTuple):
+    function: str
+    file: str = ""
+    line: int = 0
+
+    @property
+    def is_python(self) -> bool:
+        return self.file.endswith((".py", ">"))
+
+
+class Phase(str, Enum):
+    """The work that a rank has begun and not finished."""
+
+    STARTUP = "startup"
+    INDEX_BUILD = "index_build"
+    DATA = "data"
+    STEP = "step"
+    VALIDATION = "validation"
+    CHECKPOINT = "checkpoint"
+    TEARDOWN = "teardown"
+
+
+class Sign(str, Enum):
+    """Something that happened, named for what it means."""
+
+    STARTED = "started"
+    FINISHED = "finished"  # training reached its end
+    ERROR = "error"  # a failure of the process's own
+    EXITED = "exited"  # `number` is the status, or minus the signal
+    ENDED_BY_LAUNCHER = "ended_by_launcher"
+    STOP_SIGNAL = "stop_signal"  # the process acted on one
+    STOP_NOTICE = "stop_notice"  # the same, in a message that only rank 0 ever prints
+    TIMED_OUT = "timed_out"  # gave up waiting for its peers
+    ABORTED = "aborted"  # its watchdog ended it
+    PEER_LOST = "peer_lost"
+    ABSENT = "absent"  # torch itself says that it did not join
+    BEGAN_INDEX_BUILD = "began_index_build"
+    BEGAN_CHECKPOINT = "began_checkpoint"
+    FABRIC_ERROR = "fabric_error"
+    TRANSFER_ERROR = "transfer_error"  # a bad fabric, or just a peer that has gone
+    SIZES_DIFFER = "sizes_differ"
+    SIGNATURE = "signature"  # `detail` is a key of known_failures.FAILURES
+    LINES_MISSING = "lines_missing"
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    sign: Sign
+    source: Source
+    detail: str = ""
+    number: int = 0
+    outlived: bool = False  # training steps were logged after it
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    """The thread that trains, innermost frame first."""
+
+    frames: tuple[Frame, ...]
+    source: Source
+    state: str = ""  # py-spy's: idle, active or active+gil
+    statement: str = ""  # the innermost line of code, where a traceback shows it
+
+
+@dataclass(frozen=True, slots=True)
+class Collective:
+    group: str  # the same on all members; starts with "?" where the log does not identify the group
+    sequence: int | None
+    operation: str  # as torch's watchdog spells it: ALLREDUCE, BROADCAST, ...
+    source: Source
+    size: str = ""  # compared only for equality, and only between ranks
+    finished: bool = False
+    group_rank: int | None = None
+    call_site: tuple[Frame, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    """The sequence number of the last collective that a rank issued in a group."""
+
+    group: str
+    issued: int
+    source: Source
+
+
+@dataclass(slots=True)
+class Process:
+    rank: int | None = None  # global; None where the evidence does not give it
+    label: str = ""  # names a process that has no rank
+    host: str = ""
+    phase: Phase | None = None
+    step: int | None = None
+    stacks: list[Stack] = field(default_factory=list)  # at most one from each kind of tool
+    collectives: list[Collective] = field(default_factory=list)
+    positions: list[Position] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.label if self.rank is None else f"rank {self.rank}"
+
+    def saw(self, *signs: Sign) -> list[Event]:
+        return [event for event in self.events if event.sign in signs]
+
+    def pending(self) -> list[Collective]:
+        return [collective for collective in self.collectives if not collective.finished]
+
+    def absorb(self, other: "Process") -> None:
+        """Adds another view of the same process."""
+        self.host = self.host or other.host
+        self.phase = self.phase or other.phase
+        self.step = other.step if self.step is None else self.step
+        self.stacks += other.stacks
+        self.collectives += other.collectives
+        self.positions += other.positions
+        self.events += other.events
+
+
+@dataclass(slots=True)
+class Evidence:
+    processes: list[Process] = field(default_factory=list)
+    world_size: int | None = None
+    groups: dict[str, list[int]] = field(default_factory=dict)  # global ranks of the members, where known
+    events: list[Event] = field(default_factory=list)  # those that belong to no known process
+    # nccl, torch, network, backend, model_parallel, launch_blocking, launcher, timeout_ms
+    settings: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # caveats about the input
+
+    def saw(self, *signs: Sign) -> Iterator[Event]:
+        yield from (event for event in self.events if event.sign in signs)
+        for process in self.processes:
+            yield from process.saw(*signs)

@@ -1,0 +1,77 @@
+"""How torchrun, srun, mpirun and Lightning's own launcher report the end of a process."""
+
+from unstall.diagnose.evidence import Sign
+from unstall.diagnose.readers.lines import Line, spaced
+from unstall.diagnose.readers.notebook import Notebook
+from unstall.diagnose.readers.prefixes import NOBODY, Speaker
+
+_SIGNALS = {
+    "Illegal": 4,
+    "Aborted": 6,
+    "Bus": 7,
+    "Floating": 8,
+    "Killed": 9,
+    "Out": 9,
+    "Segmentation": 11,
+    "Terminated": 15,
+}
+_TORCHRUN_FAILED = spaced(r"failed \(exitcode: (-?\d{1,3})\) local_rank: (\d{1,3}) \(pid: (\d{1,9})\)")
+_TORCHRUN_ENDS = spaced(r"Sending process (\d{1,9}) closing signal")
+_SUMMARY_RANK = spaced(r"\brank : (\d{1,7}) \(local_rank: (\d{1,3})\)")
+_SUMMARY_EXIT = spaced(r"exitcode : (-?\d{1,3}) \(pid: (\d{1,9})\)")
+_SRUN = spaced(
+    r"srun: error: [\w.-]{1,64}: tasks? ([\d,-]{1,2000}): "
+    rf"(?:Exited with exit code (\d{{1,3}})|({'|'.join(_SIGNALS)}))"
+)
+_MPIRUN = spaced(r"noticed that process rank (\d{1,7}) with PID \d+ on node \S+? exited on signal (\d{1,2})")
+_LIGHTNING = spaced(r"\[rank: (\d{1,3})\] Child process with PID (\d{1,9}) terminated with code (-?\d{1,3})")
+_CANCELLED = spaced(r"\*\*\* (?:STEP|JOB) \S+? ON \S+? CANCELLED|Terminating StepId|death signal, shutting down")
+_MOST_TASKS = 65_536
+
+
+class LauncherReader:
+    def __init__(self, notes: Notebook) -> None:
+        self._notes = notes
+        self._listed: dict[Speaker, Speaker] = {}  # by torchrun agent: the rank whose summary entry is open
+
+    def read(self, line: Line) -> None:
+        text, node = line.text, line.speaker
+        if "exitcode" in text or "local_rank" in text or "closing" in text:
+            self._torchrun(line)
+        elif "srun" in text and (match := _SRUN.search(text)):
+            status = int(match[2]) if match[2] else -_SIGNALS[match[3]]
+            for task in expand_ranges(match[1]):
+                self._exit(Speaker(task=task), line, status)
+        elif "noticed" in text and (match := _MPIRUN.search(text)):
+            self._exit(Speaker(task=int(match[1])), line, -int(match[2]))
+        elif "Child" in text and (match := _LIGHTNING.search(text)):
+            self._exit(Speaker(None, node.task, int(match[1]), node.host, int(match[2])), line, int(match[3]))
+        elif _CANCELLED.search(text):
+            self._notes.event(NOBODY, Sign.ENDED_BY_LAUNCHER, self._notes.source(line))
+
+    def _torchrun(self, line: Line) -> None:
+        node = line.speaker
+        if match := _TORCHRUN_ENDS.search(line.text):
+            self._notes.event(node._replace(pid=int(match[1])), Sign.ENDED_BY_LAUNCHER, self._notes.source(line))
+        elif match := _TORCHRUN_FAILED.search(line.text):
+            self._exit(node._replace(local_rank=int(match[2]), pid=int(match[3])), line, int(match[1]))
+        elif match := _SUMMARY_RANK.search(line.text):
+            self._listed[node] = node._replace(rank=int(match[1]), local_rank=int(match[2]))
+        if (status := _SUMMARY_EXIT.search(line.text)) and node in self._listed:
+            self._exit(self._listed.pop(node)._replace(pid=int(status[2])), line, int(status[1]))
+        if match:
+            self._notes.job.settings["launcher"] = "torchrun"
+
+    def _exit(self, speaker: Speaker, line: Line, status: int) -> None:
+        if status:
+            self._notes.event(speaker, Sign.EXITED, self._notes.source(line), number=status)
+
+
+def expand_ranges(text: str) -> list[int]:
+    """`0,2,4-6` as a list."""
+    numbers: list[int] = []
+    for part in text.split(","):
+        first, _, last = (end.strip()[:7] for end in part.partition("-"))
+        if first.isdecimal() and (last or first).isdecimal() and len(numbers) < _MOST_TASKS:
+            numbers += range(int(first), min(int(last or first), int(first) + _MOST_TASKS) + 1)
+    return numbers

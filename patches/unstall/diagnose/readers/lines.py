@@ -1,0 +1,123 @@
+"""Rebuilds the lines that programs printed from the lines that a terminal, a launcher or a paste left."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from unstall.diagnose.readers.prefixes import NOBODY, Speaker, split_prefix
+
+LONGEST_MESSAGE = 4000
+_WIDEST_TERMINAL = 400
+_NOISE = re.compile(
+    r"(?:\x1b|\^\[|\\x1b|\\033|\\u001b|\ufffd|\u241b|#033)\[[\d;?]{0,20}[A-Za-z]"
+    r"|\x1b\][^\x07\x1b]{0,500}(?:\x07|\x1b\\)|[\0\ufeff\u200b]+"
+)
+_PASTED = str.maketrans("\xa0\u202f\u201c\u201d\u2018\u2019", "  \"\"''")
+_BAR_END = r"(?:it/s|s/it)[^\[\]]{0,300}\]"
+_GLUE = re.compile(rf"(?P<bar>{_BAR_END}) *(?=\S)|(?=\[rank\d{{1,7}}\]:)|(?=Traceback \(most)")
+_STARTS_A_RECORD = re.compile(
+    r"\s*$|\s\s|\t| ?(?:"
+    r'#\d{1,4}\s|frame #|File "|Traceback \(|Process \d|Python v\d|(?:Current t|T)hread (?:0x|\d)|Fatal Python'
+    r"|(?:\w+\.)*[A-Z]\w+(?:Error|Exception|Interrupt)(?::|$)|terminate called|Root Cause|\[\d+\]:$"
+    r"|\[[EWIF](?:\d{3,4})? |[EWIF]\d{4} |\[?\d{4}-\d\d-\d\d[ T]|\[NeMo |Initializing |Epoch \d"
+    r"|srun:|slurmstepd|\(\w+ pid=|\[pod/|\[rank\d"
+    r"|##|```|[-=]{4}|[\[<(]?(?:\.\.\.|\u2026|snip)|[Rr]anks? \d[\d, -]*:?$)"
+)
+_WHOLE_FRAME = re.compile(r"\s*\S+ \(\S+\)\s*$")
+_ENDS_IN_A_FUNCTION = re.compile(r'", ?line ?\d+,? ?in ?\S+$')
+_WATCHDOG = re.compile(r"ProcessGroupNCCL\.|\[Rank|WorkNCCL")
+
+
+class Line(NamedTuple):
+    number: int
+    speaker: Speaker
+    text: str
+
+
+def spaced(pattern: str, flags: int = 0) -> re.Pattern[str]:
+    """Compiles a pattern in which each space is optional, because wrapping drops the one at the break."""
+    return re.compile(pattern.replace(" ", r"\s{0,40}"), flags)
+
+
+def _clean(raw: str) -> str:
+    if raw.isascii() and raw.isprintable() and "[" not in raw:
+        return raw
+    return _NOISE.sub("", raw if raw.isascii() else raw.translate(_PASTED))
+
+
+def _is_cut_off(text: str) -> bool:
+    if text.count("(") > text.count(")") or text.count("[") > text.count("]") or text.count('"') % 2:
+        return True
+    return not text.rstrip().endswith(".") and _WATCHDOG.search(text) is not None
+
+
+class Unwrapper:
+    """Joins a line to the one before if that one was full or breaks off, and this one begins nothing new.
+
+    Readers search within a line, so a needless join costs little, whereas a missed one loses a message.
+    """
+
+    def __init__(self) -> None:
+        self._raw = self._last_raw = ""
+        self._line: Line | None = None
+        self._last_number = 0
+        self._width = 0
+
+    def feed(self, numbered: list[tuple[int, str]]) -> Iterator[Line]:
+        self._width = max(self._width, max((len(raw.rstrip("\r")) for _, raw in numbered), default=0))
+        for number, physical in numbered:
+            inherited = NOBODY
+            for raw in physical.rstrip("\r").split("\r"):
+                for start in range(0, len(raw) or 1, LONGEST_MESSAGE // 2):
+                    piece = raw[start : start + LONGEST_MESSAGE]
+                    cleaned = _clean(piece)
+                    speaker, text = split_prefix(cleaned)
+                    line = Line(number, speaker if inherited is NOBODY else speaker.over(inherited), text)
+                    inherited = line.speaker._replace(rank=None) if "\r" in physical else NOBODY
+                    if self._line and self._continues(self._line, line, prefixed=len(text) < len(cleaned)):
+                        self._raw += text if len(text) < len(cleaned) else piece
+                        self._line = Line(self._line.number, *split_prefix(_clean(self._raw)))
+                    else:
+                        yield from self.flush()
+                        self._raw, self._line = piece, line
+                    self._last_raw, self._last_number = piece, number
+                    if len(raw) <= start + LONGEST_MESSAGE:
+                        break
+
+    def flush(self) -> Iterator[Line]:
+        line, self._line = self._line, None
+        if line:
+            yield from _unglued(line)
+
+    def _continues(self, before: Line, line: Line, prefixed: bool) -> bool:
+        if line.number != self._last_number + 1 or len(self._raw) > LONGEST_MESSAGE:
+            return False
+        if prefixed and line.speaker.over(before.speaker) != before.speaker:
+            return False
+        if _STARTS_A_RECORD.match(line.text):
+            # gdb wraps its own frames, and indents the rest.
+            return before.text.lstrip().startswith("#") and line.text.lstrip().startswith(("at ", "from "))
+        if _is_cut_off(before.text):
+            return True
+        if _ENDS_IN_A_FUNCTION.search(before.text):
+            return re.fullmatch(r"\w*>?", line.text) is not None and len(self._last_raw) == self._width
+        if _WHOLE_FRAME.match(before.text) or (before.text.endswith(")") and _WHOLE_FRAME.match(line.text)):
+            return False
+        next_word = line.text.partition(" ")[0]
+        slack = 24 if prefixed else 0  # prefixes added after the wrapping differ in length
+        return 30 <= self._width <= _WIDEST_TERMINAL and len(self._last_raw) + len(next_word) + slack >= self._width
+
+
+def _unglued(line: Line) -> Iterator[Line]:
+    """Splits off what was printed onto the end of a progress bar, or of another rank's unfinished line."""
+    text, speaker, start = line.text, line.speaker, 0
+    if "]" in text or "Traceback" in text:
+        for match in _GLUE.finditer(line.text):
+            if match.end() > start:
+                head = text[: len(text) - (len(line.text) - match.end())]
+                if head.strip():
+                    yield Line(line.number, speaker, head)
+                inner, text = split_prefix(line.text[match.end() :])
+                speaker = inner.over(speaker._replace(rank=None) if match["bar"] else speaker)
+                start = len(line.text) - len(text)
+    yield line if not start else Line(line.number, speaker, text)

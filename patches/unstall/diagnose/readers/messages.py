@@ -1,0 +1,168 @@
+"""One-line messages from NCCL, gloo, the store and the training frameworks, by what they mean."""
+
+import re
+from typing import NamedTuple
+
+from unstall.diagnose.evidence import Sign
+from unstall.diagnose.readers.lines import Line, spaced
+from unstall.diagnose.readers.notebook import Notebook
+from unstall.diagnose.readers.prefixes import NOBODY, Speaker
+
+PROGRESS = re.compile(
+    r"\d{1,12}/\d{1,12} \[\d"
+    r"|\b(?:global_)?(?:[Ss]tep|[Ii]ter(?:ation)?)[\s=:]{1,12}\d{1,12}(?=.{0,300}?(?:[Ll]oss|time|timing))"
+)
+TIMED_OUT = spaced(
+    r"Timed out waiting \d+ms|Socket Timeout|Timed out initializing process group|wait timeout after"
+    r"|waiting for clients|Application timeout caused|failed to pass monitoredBarrier|Timeout at collective"
+    r"|Operation timed out after|socket has timed out|timed out in blocking wait|Watchdog caught collective"
+)
+PEER_LOST = spaced(
+    r"Connection (?:closed|reset) by (?:remote )?peer|ncclRemoteError|remote process exited|Broken pipe"
+    r"|failed to recv, got 0 bytes|Connection was likely closed|NCCL communicator was aborted"
+)
+
+
+class _Message(NamedTuple):
+    sign: Sign
+    word: str  # in lower case. Looking for it first spares most lines the pattern.
+    pattern: re.Pattern[str]
+    signature: str = ""
+
+
+def _means(sign: Sign, word: str, *patterns: str, signature: str = "") -> _Message:
+    return _Message(sign, word, spaced("|".join(patterns)), signature)
+
+
+_WATCHDOG_STUCK = r"watchdog got stuck|Heartbeat monitor timed out"
+_STOP = r"(?:SIG(?:TERM|USR[12])|signal:? 1[025]\b|(?:preemption|termination) signal)"
+_MESSAGES = [
+    _Message(Sign.TIMED_OUT, "", TIMED_OUT),
+    _means(Sign.PEER_LOST, "peer", r"(?:gloo|NCCL WARN).{0,300}Connection (?:closed|reset) by (?:remote )?peer"),
+    _means(Sign.PEER_LOST, "nccl", r"ncclRemoteError|NCCL communicator was aborted"),
+    _means(Sign.ABORTED, "", r"NCCL operations have failed|entire process down|Aborting process on", _WATCHDOG_STUCK),
+    _means(Sign.SIGNATURE, "", _WATCHDOG_STUCK, signature="watchdog_blocked"),
+    _means(Sign.SIGNATURE, "ordinal", r"invalid device ordinal", signature="invalid_device_ordinal"),
+    _means(Sign.SIGNATURE, "abort", r"for future ProcessGroup abort|abortCommsFromMap", signature="abort_failed"),
+    _means(Sign.SIZES_DIFFER, "", r"op\.preamble\.length <= op\.nbytes|data size doesn't match expected"),
+    _means(Sign.SIZES_DIFFER, "warn", r"NCCL WARN.{0,80}(?:[Mm]essage truncated|collective mismatch)"),
+    _means(Sign.FABRIC_ERROR, "warn", r"NCCL WARN.{0,120}async (?:fatal )?event.{0,60}(?:error|fatal|catastrophic)"),
+    _means(Sign.FABRIC_ERROR, "xid", r"NVRM: Xid|SXid.{0,60}Fatal"),
+    _means(
+        Sign.TRANSFER_ERROR,
+        "nccl",
+        r"NCCL WARN.{0,120}(?:Got completion|completed with error|Call to ibv_(?:modify_qp|post|poll))",
+        r"NCCL WARN.{0,120}(?:Connection (?:timed out|refused)|Network is unreachable|No route to host)",
+        r"nccl(?:System|Internal)Error",
+    ),
+    _means(Sign.ERROR, "cuda", r"(?:terminated with exception|what\(\)): CUDA error:(?! invalid device ordinal)"),
+    _means(Sign.ERROR, "fatal", r"Fatal Python error: (?:Segmentation fault|Bus error|Illegal|Floating)"),
+    _means(Sign.ERROR, "signal", r"Caught signal (?:11|7|4) \(|Signal: (?:Segmentation fault|Bus error)"),
+    _means(
+        Sign.STOP_NOTICE,
+        "sig",
+        r"Received SIGTERM, saving checkpoint and exiting|[Hh]andling (?:auto-requeue signal|SIGUSR1)",
+        r"after receiving SIGTERM",
+    ),
+    _means(
+        Sign.STOP_SIGNAL,
+        "sig",
+        rf"(?i)^(?!.*(?:by PID|death signal|SignalException|, saving checkpoint and exiting))"
+        rf".*(?:(?:received|caught) (?:signal )?{_STOP}|{_STOP} (?:received|caught|detected))",
+    ),
+    _means(
+        Sign.BEGAN_INDEX_BUILD,
+        "ind",
+        # NeMo says "building dataset index ..." when it merely opens one.
+        r"(?i)(?<!finished\s)(?<!done\s)(?<!to\s)(?<!for\s)build(?:ing| and save)(?! dataset index \.\.)"
+        r"[\w\s-]{0,50}ind(?:ex|ices)",
+        r"could not find index map",
+    ),
+    _means(Sign.BEGAN_CHECKPOINT, "ing", r"(?i)(?:saving|writing) (?:\w{1,12}\s){0,2}checkpoint|saving model to"),
+    _means(
+        Sign.FINISHED,
+        "",
+        r"Trainer\.fit`? stopped|after training is done|'train_runtime'|worker group successfully finished",
+        r"(?<![\w'\"])(?:[Tt]raining (?:is |has )?(?:completed?|finished)|[Ff]inished training)(?![\w:=])",
+        r"(?:[Jj]ob|[Tt]raining)\b.{0,60}exit(?:ed with)? (?:code|status)[\s:=]{0,3}0\b",
+    ),
+    _means(
+        Sign.LINES_MISSING,
+        "",
+        r"^ [\[<(]?(?:\.{3,5}|\u2026|snip)[\]>)]? $",
+        r"^\W{0,8}[\w\s]{0,40}(?:lines?|ranks?|output|logs?) (?:omitted|truncated|snipped|elided)",
+        r"(?:WorkNCCL|NCCL op).{0,400}\[repeated \d+x",
+    ),
+]
+_DONE = {
+    Sign.BEGAN_INDEX_BUILD: spaced(
+        r"(?i)time to build and save (?:shuffle-idx|samples)|done building.{0,30}index|finished creating \w+ datasets"
+        r"|load(?:ing|ed)?[\w\s-]{0,50}(?:ind(?:ex|ices)|mapping)|after dataloaders are built"
+        r"|finished building|total number of epochs"
+    ),
+    Sign.BEGAN_CHECKPOINT: spaced(r"(?i)saved (?:\w{1,12} )?checkpoint|checkpoint.{0,300}(?:saved|written|finalized)"),
+}
+_SETTINGS = {
+    "nccl": ("nccl", spaced(r"NCCL version:? (\d\.\d{1,3}\.\d{1,3})")),
+    "network": ("network", spaced(r"NCCL INFO Using network (\w{1,30})")),
+    "torch": ("torch", spaced(r"(?i)\b(?:py)?torch(?: version)?[\s:=-]{1,4}v?([12]\.\d{1,2}\.\d{1,2})")),
+    "backend": ("backend", spaced(r"distributed_backend[\s=.]{1,60}(nccl|gloo)")),
+    "launch_blocking": ("blocking", spaced(r"^(?!.*(?:onsider|passing|debugging)).*CUDA_LAUNCH_BLOCKING\W{1,4}(1)\b")),
+    "model_parallel": (
+        "parallel",
+        spaced(r"(?:tensor|pipeline|context|expert)[\w-]{0,8}parallel[\s_-]?size[\s:=.]{1,60}([2-9]|[1-9]\d{1,3})\b"),
+    ),
+}
+_START = spaced(r"GLOBAL_RANK: (\d{1,7}), MEMBER: \d{1,7}/(\d{1,7})")
+_WORLD_SIZE = spaced(
+    r"(?i)(?<![a-z_-])world[\s_]?size[\s:=.]{1,60}(\d{1,7})\b|Starting with (\d{1,7}) processes"
+    r"|nranks (\d{1,7}) .{0,200}Init COMPLETE"
+)
+_OWN_RANK = re.compile(r"\[(?:[Rr]ank|RANK)[ :=]{1,2}(\d{1,7})\]")
+_RANK_IN_WORDS = re.compile(r"(?i)(?<![a-z_])(?<!local )(?<!from )(?:global_)?rank[ :=]{1,2}(\d{1,7})\b")
+_SAID_OF_ITSELF = (Sign.STOP_SIGNAL, Sign.STOP_NOTICE, Sign.BEGAN_CHECKPOINT)
+_NCCL_PROCESS = re.compile(r"([\w.-]{1,64}):(\d{1,9}):\d{1,9} \[\d")
+
+
+def announced_rank(line: Line) -> tuple[int, int] | None:
+    """The global rank and the world size, from the line that each Lightning process starts with."""
+    match = _START.search(line.text) if "GLOBAL_RANK" in line.text else None
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def read_message(line: Line, notes: Notebook) -> None:
+    text, lower = line.text, line.text.lower()
+    if step := PROGRESS.search(text):
+        notes.step(step[0])
+    for sign, word, pattern, signature in _MESSAGES:
+        if word in lower and pattern.search(text) and not _is_routine(text, sign):
+            speaker = NOBODY if sign is Sign.LINES_MISSING else _speaker(line, sign)
+            notes.event(speaker, sign, notes.source(line), signature or text.strip())
+    for sign, pattern in _DONE.items():
+        if notes.awaits(sign) and pattern.search(text):
+            notes.withdraw(sign)
+    for name, (word, pattern) in _SETTINGS.items():
+        if word in lower and (match := pattern.search(text)):
+            notes.job.settings[name] = match[1]
+    if ("world" in lower or "starting" in lower or "nranks" in lower) and (size := _WORLD_SIZE.search(text)):
+        notes.job.world_size = max(notes.job.world_size or 0, int(size[size.lastindex or 0])) or None
+
+
+def _is_routine(text: str, sign: Sign) -> bool:
+    """The store warns of a timeout each time that it retries."""
+    return "NCCL INFO" in text or (sign is Sign.TIMED_OUT and bool(re.match(r"\s*\[W(?!.*WorkNCCL)", text)))
+
+
+def _speaker(line: Line, sign: Sign) -> Speaker:
+    speaker = line.speaker
+    if tag := _OWN_RANK.search(line.text):
+        if tag[0].startswith("[Rank "):
+            return speaker._replace(group_rank=int(tag[1]))
+        if tag[0].startswith("[rank:") and sign is Sign.STOP_SIGNAL:  # Lightning's handler prints the local rank
+            return speaker if speaker.task is not None else speaker._replace(local_rank=int(tag[1]))
+        return speaker._replace(rank=int(tag[1]))
+    if speaker == NOBODY and sign in _SAID_OF_ITSELF and (own := _RANK_IN_WORDS.search(line.text)):
+        return Speaker(rank=int(own[1]))
+    if speaker == NOBODY and (process := _NCCL_PROCESS.match(line.text)):
+        return Speaker(host=process[1], pid=int(process[2]))
+    return speaker

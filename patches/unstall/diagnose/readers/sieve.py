@@ -1,0 +1,124 @@
+"""Picks the few lines of a large log that are worth parsing, without running Python code for each line.
+
+Lines that differ only in their numbers have one shape. A log has few shapes, so each is searched once for cues, and
+set operations do the rest.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import compress
+
+from unstall.diagnose.readers.messages import PROGRESS
+
+READ_IN_FULL_BYTES = 2 << 20
+_NEIGHBOURS = 3  # lines kept on each side: the rest of a wrapped line, a dump's title
+_MOST_SHAPES_BYTES = 24 << 20
+_MOST_REPEATS = 20_000
+_PIECE = 2000
+_MOST_PIECES = 30
+_HEX_DIGITS = b"0123456789abcdef"
+# Every message that a reader knows holds one of these. The first kind is read however often it comes.
+_ESSENTIAL = b'File "|.py:|WorkNCCL|enqueued|_RANK|hread |Process |Traceback|.so|) at |rank='.split(b"|")
+_OTHERS = (
+    b"GroupNCCL|NCCL WARN|NCCL v|Using network|COMPLETE|Xid|rror|xception|Interrupt|imed out|imeout|ollective|Barrier"
+    b"|orld|WORLD|parallel|Starting with|backend|orch|BLOCKING|indices|index|heckpoint|SIG|ignal|exit|local_rank"
+    b"|stopped|runtime|omplete|inished|is done|omitted|truncated|snip|...]|CANCELLED|aving model"
+).split(b"|")
+
+
+def _cues_in(lines: list[bytes], cues: Iterable[bytes]) -> dict[bytes, bytes]:
+    """The lines that hold a cue, each with the first that it holds."""
+    text = b"\n".join([*lines, b""])
+    found: dict[bytes, bytes] = {}
+    for cue in cues:
+        at = text.find(cue)
+        while at >= 0:
+            end = text.find(b"\n", at)
+            line = text[text.rfind(b"\n", 0, at) + 1 : end]
+            # A logger's `file.py:12` is no frame.
+            if cue != b".py:" or line.rstrip().endswith((b")", b")\x1b[0m")):
+                found.setdefault(line, cue)
+            at = text.find(cue, end)
+    return found
+
+
+class Sieve:
+    def __init__(self, read_in_full: int = READ_IN_FULL_BYTES) -> None:
+        self.dropped_repeats = False
+        self._allowance = read_in_full
+        self._cues = _ESSENTIAL + _OTHERS
+        self._judged: set[bytes] = set()
+        self._judged_bytes = 0
+        self._wanted: dict[bytes, bytes] = {}  # by shape, its cue
+        self._repeats: Counter[bytes] = Counter()
+        self._new_shapes: Counter[bytes] = Counter()
+
+    def select(self, block: bytes) -> list[tuple[int, bytes]]:
+        """Lines with their index in the block."""
+        lines = block.removesuffix(b"\n").split(b"\n")
+        self._allowance -= len(block)
+        kept: Iterable[int] = range(len(lines))
+        if self._allowance < 0 and len(lines) > 1:
+            kept = sorted(_around(self._hits(block, lines), _NEIGHBOURS, len(lines)) | _last_steps(lines))
+        return [(index, self._shortened(lines[index])) for index in kept]
+
+    def _hits(self, block: bytes, lines: list[bytes]) -> list[int]:
+        shapes = block.translate(None, _HEX_DIGITS).split(b"\n")[: len(lines)]
+        distinct = set(shapes)
+        if self._judged_bytes > _MOST_SHAPES_BYTES:
+            self._judged, self._wanted, self._judged_bytes = set(), {}, 0
+        if new := distinct - self._judged:
+            example = dict(zip(shapes, lines, strict=True))
+            found = _cues_in(list(map(example.__getitem__, new)), self._cues)
+            self._wanted.update((line.translate(None, _HEX_DIGITS), cue) for line, cue in found.items())
+            self._new_shapes.update(found.values())
+            self._judged |= new
+            self._judged_bytes += sum(map(len, new)) + 100 * len(new)
+        if self._wanted.keys().isdisjoint(distinct):
+            return []
+        hits = list(compress(range(len(lines)), map(self._wanted.__contains__, shapes)))
+        self._retire_floods(Counter(map(shapes.__getitem__, hits)))
+        return hits
+
+    def _retire_floods(self, counts: Counter[bytes]) -> None:
+        for shape, count in counts.items():
+            if count > 1 and self._wanted[shape] not in _ESSENTIAL:
+                self._repeats[shape] += count
+                if self._repeats[shape] > _MOST_REPEATS:
+                    del self._wanted[shape]
+                    self.dropped_repeats = True
+        for cue, count in self._new_shapes.items():
+            if count > _MOST_REPEATS and cue in self._cues and cue not in _ESSENTIAL:
+                self._cues.remove(cue)
+                self.dropped_repeats = True
+
+    def _shortened(self, line: bytes) -> bytes:
+        """The two ends of an enormous line, and the parts near a cue. A carriage return stands for each gap."""
+        if len(line) <= _MOST_PIECES * _PIECE:
+            return line
+        shapes = set(line.translate(None, _HEX_DIGITS).split(b"\r")[1:-1])
+        cues = self._cues
+        if shapes and len(shapes) < 100 and not (shapes - self._judged or shapes & self._wanted.keys()):
+            cues = []  # a progress bar that has been redrawn for hours
+        elif len(shapes) < 100:
+            self._hits(line.replace(b"\r", b"\n"), line.split(b"\r"))
+        count = len(line) // _PIECE + 1
+        places = (at // _PIECE for cue in cues if (at := line.rfind(cue)) >= 0)
+        kept = sorted(_around([0, count - 1, *sorted(set(places))[-_MOST_PIECES:]], 1, count))
+        return b"".join(b"\r" * (n > 0 and n - 1 not in kept) + line[n * _PIECE : (n + 1) * _PIECE] for n in kept)
+
+
+def _around(indices: list[int], reach: int, count: int) -> set[int]:
+    return {near for index in indices for near in range(max(index - reach, 0), min(index + reach + 1, count))}
+
+
+def _last_steps(lines: list[bytes]) -> set[int]:
+    """The block's last progress lines, which show that the job outlived what came before."""
+    found: dict[str, int] = {}
+    last = len(lines) - 1
+    for index in (*range(last, max(last - 20, -1), -1), *range(last, -1, -max(1, last // 60))):
+        if match := PROGRESS.search(lines[index][-400:].decode(errors="replace")):
+            found.setdefault(match[0], index)
+            if len(found) == 3:
+                break
+    return set(found.values())

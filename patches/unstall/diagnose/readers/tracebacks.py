@@ -1,0 +1,108 @@
+"""Python tracebacks: a rank's own failure, or the place where it was waiting when something else ended it."""
+
+import re
+from dataclasses import dataclass, field
+
+from unstall.diagnose.evidence import Frame, Sign, Source, Stack
+from unstall.diagnose.readers.lines import Line, spaced
+from unstall.diagnose.readers.messages import PEER_LOST, TIMED_OUT
+from unstall.diagnose.readers.notebook import Notebook
+from unstall.diagnose.readers.prefixes import Speaker
+from unstall.diagnose.readers.threads import MOST_FRAMES, frame_at, is_launcher
+
+_HEADER = spaced(r"Traceback \(most recent call last\)")
+_FRAME = spaced(r'File "([^"]{1,500})", line (\d{1,9}), in (\S{1,200})')
+_EXCEPTION = re.compile(
+    r"\s*((?:\w{1,60}\.){0,12}(?:[A-Z]\w{0,60})?(?:Error|Exception|Interrupt|Exit|StopIteration))(?::\s*(.*)|\s*$)"
+)
+_ANY_EXCEPTION = re.compile(r"((?:\w{1,60}\.){0,12}[A-Z]\w{0,60})(?::\s(.*)|$)")
+_HARMLESS = spaced(r"Exception ignored|--- Logging error|Exception in thread|Error in atexit")
+_ENDED_FROM_OUTSIDE = spaced(
+    r"KeyboardInterrupt|SignalException|SIGTERMException|SystemExit|killed by signal: (?:Terminated|Aborted|Hangup)"
+)
+_REPORTS_ANOTHER_PROCESS = spaced(
+    r"ChildFailedError|ProcessExitedException|ProcessRaisedException|CalledProcessError.{0,400}(?:torchrun|launch)"
+    r"|Rendezvous\w+Error|ActorDiedError|RayActorError|TrainingFailedError"
+)
+_FROM_COMMUNICATION = spaced(
+    r"Dist(?:Backend|Network|Store)Error|NCCL [Ee]rror|[Gg]loo|mismatch between|monitoredBarrier"
+)
+_FATAL_ALONE = spaced(r"CUDA (?:out of memory|error)|OutOfMemoryError|DataLoader (?:worker|timed out)")
+
+
+@dataclass
+class _Open:
+    start: Source
+    harmless: bool
+    frames: list[Frame] = field(default_factory=list)
+    statement: str = ""
+    lines_since_frame: int = 0
+
+
+class TracebackReader:
+    def __init__(self, notes: Notebook) -> None:
+        self._notes = notes
+        self._open: dict[Speaker, _Open] = {}
+        self._excused_at: dict[Speaker, int] = {}
+
+    def read(self, line: Line) -> bool:
+        """Returns whether the line is code that the traceback quotes, which must not be taken for a message."""
+        text, speaker = line.text, line.speaker
+        if _HARMLESS.search(text):
+            self._excused_at[speaker] = line.number
+        frame = _FRAME.search(text) if "File" in text else None
+        if ("Traceback" in text and _HEADER.search(text)) or (frame and speaker not in self._open):
+            harmless = line.number - self._excused_at.pop(speaker, -9) <= 2
+            self._open[speaker] = _Open(self._notes.source(line), harmless)
+        current = self._open.get(speaker)
+        if current and frame:
+            current.frames.append(frame_at(frame[3], frame[1], frame[2]))
+            del current.frames[:-MOST_FRAMES]
+            current.statement, current.lines_since_frame = "", 0
+            return True
+        raised = _EXCEPTION.match(text)
+        if not raised and current and current.frames and current.lines_since_frame:
+            raised = _ANY_EXCEPTION.match(text)
+        if raised:
+            self._close(line, self._open.pop(speaker, None), raised[1])
+        elif current and current.frames and text.strip():
+            current.lines_since_frame += 1
+            if current.lines_since_frame == 1:
+                current.statement = text.strip()[:200]
+                return text.startswith(("  ", "\t"))
+            if current.lines_since_frame > 12:
+                del self._open[speaker]
+        return False
+
+    def _close(self, line: Line, traceback: _Open | None, name: str) -> None:
+        text, notes = line.text.strip(), self._notes
+        frames = tuple(reversed(traceback.frames)) if traceback else ()
+        if (traceback and traceback.harmless) or _REPORTS_ANOTHER_PROCESS.search(text) or is_launcher(frames):
+            return
+        speaker, source = line.speaker, notes.source(line)
+        if speaker.rank is None and speaker.local_rank is None and speaker.pid is None:
+            speaker = speaker._replace(dump=f"the traceback at {notes.file}:{line.number}")
+        if TIMED_OUT.search(text):
+            sign = Sign.TIMED_OUT
+        elif PEER_LOST.search(text) or _FROM_COMMUNICATION.search(text) or _raised_by_a_collective(frames, text):
+            sign = Sign.PEER_LOST
+        elif _ENDED_FROM_OUTSIDE.search(text):
+            sign = Sign.ENDED_BY_LAUNCHER
+        else:
+            # Libraries log `ImportError: ...` and carry on, so a bare line must be one that no job survives.
+            if frames or _FATAL_ALONE.search(text):
+                where = f" at {frames[0].file}:{frames[0].line}" if frames else ""
+                notes.event(speaker, Sign.ERROR, source, text[:300] + where)
+            if any(frame.function == "destroy_process_group" for frame in frames):
+                notes.event(speaker, Sign.SIGNATURE, source, "abort_failed")
+            return
+        if frames or name.startswith("torch."):
+            notes.event(speaker, sign, source)
+        if traceback and frames:
+            notes.stack(speaker, Stack(frames, traceback.start, statement=traceback.statement))
+
+
+def _raised_by_a_collective(frames: tuple[Frame, ...], text: str) -> bool:
+    """Whatever its wording, such an error may be another rank's fault."""
+    inside = bool(frames) and frames[0].file.endswith("distributed_c10d.py")
+    return inside and text.startswith("RuntimeError") and not _FATAL_ALONE.search(text)

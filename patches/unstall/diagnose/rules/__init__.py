@@ -1,0 +1,24 @@
+"""From evidence to a verdict. The first rule that the evidence supports wins."""
+
+from unstall.diagnose.rules import disagreements, own_faults, waits
+from unstall.diagnose.rules.case import Case
+from unstall.diagnose.verdict import Verdict
+
+_RULES = (
+    own_faults.crashed_first,
+    own_faults.preempted,
+    own_faults.still_working,
+    disagreements.divergent_logging,
+    disagreements.operations_differ,
+    disagreements.sizes_differ,
+    disagreements.sequences_differ,
+    waits.missing_rank,
+    waits.network_or_nccl,
+    waits.teardown_hang,
+    waits.device_stall,
+    waits.healthy,
+)
+
+
+def judge(case: Case) -> Verdict:
+    return next((verdict for rule in _RULES if (verdict := rule(case))), None) or waits.insufficient(case)

@@ -1,0 +1,195 @@
+"""Rules for a rank that failed, stopped or lagged by itself."""
+
+from unstall.diagnose.evidence import Event, Phase, Process, Sign, Source
+from unstall.diagnose.rules.activity import State
+from unstall.diagnose.rules.case import Case, stack_source
+from unstall.diagnose.verdict import Confidence, Kind, Verdict, names
+
+# Not SIGABRT: that is how the watchdog ends a rank that only waited.
+_FAULT_SIGNALS = {-4: "SIGILL", -7: "SIGBUS", -8: "SIGFPE", -9: "SIGKILL", -11: "SIGSEGV"}
+_WORK = {
+    Phase.DATA: (Kind.DATALOADER_STALL, "waiting for a batch", None),
+    Phase.CHECKPOINT: (Kind.CHECKPOINT_STALL, "saving a checkpoint", Sign.BEGAN_CHECKPOINT),
+    Phase.INDEX_BUILD: (Kind.DATASET_INDEX_BUILD, "building dataset indices", Sign.BEGAN_INDEX_BUILD),
+}
+
+
+def crashed_first(case: Case) -> Verdict | None:
+    if fails_in_teardown(case):
+        return None
+    deaths = _deaths(case)
+    died = {id(process) for process, _ in deaths}
+    nobody = Process(label="a rank that the log does not name", events=case.evidence.events)
+    errors = [
+        (process, event)
+        for process in (*case.processes, nobody)
+        for event in process.saw(Sign.ERROR)[:1]
+        if _came_first(case, process, event)
+        and _was_fatal(case, event, id(process) in died or (process.rank is None and bool(deaths)))
+    ]
+    named = [(process, event) for process, event in errors if process.rank is not None]
+    signalled = [(process, event) for process, event in deaths if event.number < 0]
+    # Before torch 2.2 a traceback has no rank, so the launcher must say whose it was.
+    culprits = named + signalled or deaths or errors
+    if not culprits:
+        return None
+    suspects = list({id(process): process for process, _ in culprits}.values())
+    if not named and not deaths and len(errors) == 1:
+        suspects = [process for process, _ in case.proven_absent] or case.silent
+        suspects = suspects if len(suspects) == 1 else [errors[0][0]]
+    status = culprits[0][1].number
+    how = errors[0][1].detail if errors else f"ended by {_FAULT_SIGNALS[status]}" if status < 0 else f"status {status}"
+    return Verdict(
+        Kind.RANK_CRASHED_FIRST,
+        Confidence.HIGH if named or signalled else Confidence.MEDIUM,
+        f"The first failure was in {names(suspects)}: {how}",
+        suspects,
+        [event.source for _, event in errors[:3] + deaths[:2]] + case.wait_sources()[:1],
+    )
+
+
+def fails_in_teardown(case: Case) -> bool:
+    at_exit = case.finished or case.signatures("abort_failed")
+    return bool(case.signatures("invalid_device_ordinal") and at_exit)
+
+
+def _came_first(case: Case, process: Process, event: Event) -> bool:
+    symptoms = process.saw(Sign.TIMED_OUT, Sign.PEER_LOST, Sign.ENDED_BY_LAUNCHER, Sign.STOP_SIGNAL)
+    if any(symptom.source.precedes(event.source) for symptom in symptoms):
+        return False
+    return case.before_any_timeout(event) and not _after_the_end(case, event)
+
+
+def _after_the_end(case: Case, event: Event) -> bool:
+    """Whether the job was already being ended from outside, or by its launcher."""
+    ends = (end for end in case.evidence.events if end.sign is Sign.ENDED_BY_LAUNCHER)
+    return any(end.source.precedes(event.source) for end in ends)
+
+
+def _was_fatal(case: Case, error: Event, process_died: bool) -> bool:
+    if process_died:  # steps can follow a fatal error in the log, because exiting flushes standard output
+        return True
+    survived = case.finished is not None and not case.finished.source.precedes(error.source)
+    return not error.outlived and not survived
+
+
+def _deaths(case: Case) -> list[tuple[Process, Event]]:
+    evidence = case.evidence
+    if case.finished and not any(evidence.saw(Sign.ERROR)):
+        return []
+    # A rank that loses a peer exits with 1.
+    upsets = (Sign.PEER_LOST, Sign.TIMED_OUT, Sign.ABORTED, Sign.SIZES_DIFFER, Sign.FABRIC_ERROR, Sign.TRANSFER_ERROR)
+    nameless_upset = any(event.sign in upsets for event in evidence.events) or any(
+        process.rank is None and process.saw(*upsets) for process in case.processes
+    )
+    found = []
+    for process in case.processes:
+        for event in process.saw(Sign.EXITED)[:1]:
+            told_to_stop = process.saw(Sign.ENDED_BY_LAUNCHER, Sign.STOP_SIGNAL)
+            if told_to_stop or case.waits(process) or not case.before_any_timeout(event) or _after_the_end(case, event):
+                continue
+            if event.number < 0:
+                is_own = event.number in _FAULT_SIGNALS and not (case.timeouts and _elsewhere(case, event))
+            else:
+                is_own = not nameless_upset and not case.timeouts and event.number < 128 and not process.saw(*upsets)
+            if is_own:
+                found.append((process, event))
+    return found
+
+
+def _elsewhere(case: Case, event: Event) -> bool:
+    """A launcher's own log cannot show whether a kill came before the timeouts, or was its answer to them."""
+    return all(timeout.source.file != event.source.file for timeout in case.timeouts)
+
+
+def preempted(case: Case) -> Verdict | None:
+    def in_time(event: Event) -> bool:
+        return case.before_any_timeout(event) and not event.outlived
+
+    acted = [
+        process
+        for process in case.processes
+        if any(map(in_time, process.saw(Sign.STOP_SIGNAL))) or ((found := case.activity(process)) and found.on_a_signal)
+    ]
+    signals = [event for event in case.evidence.saw(Sign.STOP_SIGNAL, Sign.STOP_NOTICE) if in_time(event)]
+    if not acted and any(event.sign is Sign.STOP_NOTICE for event in signals):
+        # Only rank 0 prints the notice, so it counts against a rank only if that rank is also the odd one out.
+        speakers = [p for p in case.processes if p.saw(Sign.STOP_NOTICE)] or [case.by_rank.get(0) or Process(0)]
+        acted = [process for process in speakers if _is_out_of_step(case, process)]
+    ids = set(map(id, acted))
+    others = [process for process in case.waiting if id(process) not in ids]
+    if not acted or not others or any(process.rank is None and not process.stacks for process in others):
+        return None
+    if any(process.rank is None and not process.stacks for process in acted) and len(acted) >= len(others):
+        return None  # they may be the same processes, under their local ranks
+    return Verdict(
+        Kind.PREEMPTION_SIGNAL,
+        Confidence.MEDIUM,
+        f"Only {names(acted)} acted on a stop signal. The others went on to the next collective.",
+        acted,
+        [event.source for event in signals[:2]]
+        + [stack_source(p) for p in acted[:1] if p.stacks]
+        + case.wait_sources(),
+    )
+
+
+def _is_out_of_step(case: Case, process: Process) -> bool:
+    own = {(c.sequence, c.operation, c.size) for c in process.pending()}
+    if not own:
+        return process.rank in {absent.rank for absent in _absent(case)}
+    return not any(
+        (c.sequence, c.operation, c.size) in own for p in case.waiting if p is not process for c in p.pending()
+    )
+
+
+def _absent(case: Case) -> list[Process]:
+    return [process for process, _ in case.proven_absent] or case.silent
+
+
+def still_working(case: Case) -> Verdict | None:
+    for phase, (kind, doing, sign) in _WORK.items():
+        inside = [p for p in case.processes if case.phase(p) is phase and not case.waits(p)]
+        sources = [stack_source(process) for process in inside[:2] if process.stacks]
+        confidence = Confidence.HIGH
+        if phase is Phase.CHECKPOINT and not any(case.phase(process) is phase for process in case.waiting):
+            # Saving begins by copying from the GPU, so a rank that is somewhere in there may be waiting for it.
+            inside = [process for process in inside if not _may_be_copying(case, process)]
+        if not inside and sign and case.stalled:
+            inside, sources = _announced_and_not_done(case, sign)
+            confidence = Confidence.MEDIUM
+        if inside and case.stalled:
+            summary = f"Still {doing}: {names(inside)}. The others wait for that."
+            return Verdict(kind, confidence, summary, inside, sources + case.wait_sources())
+        if inside and len(inside) == len(case.dumped) and not case.finished:
+            summary = f"Every process that was dumped is {doing}, and none is seen waiting for another."
+            return Verdict(kind, Confidence.LOW, summary, [], sources)
+    return None
+
+
+def _may_be_copying(case: Case, process: Process) -> bool:
+    activity = case.activity(process)
+    if not activity or activity.state is not State.UNCLEAR:
+        return False
+    innermost = [stack.frames[0] for stack in process.stacks if stack.frames and stack.state == "active"]
+    writing = any(frame.file.endswith("serialization.py") or not frame.is_python for frame in innermost)
+    return len(innermost) == len(process.stacks) and not writing
+
+
+def _announced_and_not_done(case: Case, sign: Sign) -> tuple[list[Process], list[Source]]:
+    begun = [event for event in case.evidence.saw(sign) if not event.outlived and case.before_any_timeout(event)]
+    if not begun or case.finished:
+        return [], []
+    speakers = [p for p in case.processes if p.rank is not None and any(not e.outlived for e in p.saw(sign))]
+    if not speakers:  # NeMo and Megatron print these lines on rank 0, which also does the work
+        everyone_named = all(process.rank is not None for process in case.waiting)
+        speakers = [case.by_rank.get(0) or Process(0)] if everyone_named else []
+    absent = _absent(case)
+    inside = [process for process in speakers if not case.waits(process) and not process.stacks]
+    if absent:
+        inside = [process for process in inside if process.rank in {other.rank for other in absent}]
+    elif any(case.evidence.saw(Sign.LINES_MISSING)):
+        inside = []
+    elif sign is Sign.BEGAN_CHECKPOINT:  # many scripts never say that a save has ended, so ask for more
+        size = case.evidence.world_size or max(case.by_rank, default=0) + 1
+        inside = inside if len(case.waiting) > 1 and len(case.waiting) + len(inside) == size else []
+    return inside, [event.source for event in begun[:1]]

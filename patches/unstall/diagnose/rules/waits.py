@@ -1,0 +1,159 @@
+"""Rules for a job in which nobody is seen to fail or to disagree."""
+
+from graphlib import CycleError, TopologicalSorter
+
+from unstall.diagnose import nccl_defects
+from unstall.diagnose.evidence import Event, Phase, Sign
+from unstall.diagnose.rules.activity import State
+from unstall.diagnose.rules.case import Case, stack_source
+from unstall.diagnose.rules.own_faults import fails_in_teardown
+from unstall.diagnose.verdict import Confidence, Kind, Verdict, names
+
+
+def missing_rank(case: Case) -> Verdict | None:
+    if case.signatures("legacy_profiler") or not case.stalled:
+        return None  # that rank is missing because of a known deadlock, which has a better answer
+    if absent := case.proven_absent:
+        suspects, sources = [process for process, _ in absent], [source for _, source in absent[:2]]
+        confidence, how = Confidence.HIGH, "torch's records show it"
+    elif suspects := case.busy_on_host():
+        sources = [stack_source(process) for process in suspects[:2]]
+        confidence, how = Confidence.MEDIUM, "the stacks show other work"
+    elif not case.finished and not _transfer_errors(case) and (suspects := case.silent):
+        sources = [event.source for process in suspects[:2] for event in process.events[:1]]
+        confidence = Confidence.MEDIUM if len(case.waiting) > 3 and sources else Confidence.LOW
+        how = "inferred from silence alone, since every other rank reports the wait"
+    elif unnamed := next(case.evidence.saw(Sign.ABSENT), None):
+        summary = "Not every rank joined the group. The evidence does not show which did not, or why."
+        return Verdict(Kind.MISSING_RANK, Confidence.MEDIUM, summary, [], [unnamed.source])
+    else:
+        return None
+    summary = f"The collective that the others wait in was never entered by {names(suspects)}: {how}."
+    return Verdict(Kind.MISSING_RANK, confidence, summary, suspects, sources + case.wait_sources())
+
+
+def _transfer_errors(case: Case) -> list[Event]:
+    """Those that no timeout explains. Once a peer has given up, every transfer to it fails."""
+    return [
+        event
+        for event in case.evidence.saw(Sign.TRANSFER_ERROR)
+        if case.before_any_timeout(event) and not event.outlived
+    ]
+
+
+def network_or_nccl(case: Case) -> Verdict | None:
+    faults = [event for event in case.evidence.saw(Sign.FABRIC_ERROR) if not event.outlived] or _transfer_errors(case)
+    if faults and (case.stalled or not case.finished):
+        sure = case.stalled and faults[0].sign is Sign.FABRIC_ERROR
+        summary = "NCCL or the driver reports errors, and no rank is seen to be absent or different."
+        sources = [event.source for event in faults[:3]] + case.wait_sources()[:1]
+        return Verdict(Kind.NETWORK_OR_NCCL, Confidence.HIGH if sure else Confidence.MEDIUM, summary, [], sources)
+    return _known_deadlock(case) or _circular_wait(case)
+
+
+def _known_deadlock(case: Case) -> Verdict | None:
+    def verdict(failure: str, summary: str, confidence: Confidence = Confidence.MEDIUM) -> Verdict:
+        sources = [event.source for event in case.signatures(failure)[:2]] + case.wait_sources()
+        return Verdict(Kind.NETWORK_OR_NCCL, confidence, summary, [], sources, [failure])
+
+    if case.signatures("legacy_profiler"):
+        found = verdict("legacy_profiler", "A rank is starting the legacy CUDA profiler while NCCL work is under way.")
+        starting = [p for p in case.processes if any(e.detail == "legacy_profiler" for e in p.saw(Sign.SIGNATURE))]
+        found.suspects = starting if len(starting) < len(case.processes) else []
+        return found
+    if case.finished or any(case.phase(process) is Phase.TEARDOWN for process in case.processes):
+        return None
+    settings = case.evidence.settings
+    version = nccl_defects.version_in(settings)
+    if version is None or nccl_defects.affects(nccl_defects.LAUNCH_BLOCKING, version):
+        blocking, in_launch = "launch_blocking" in settings, bool(case.signatures("launch_blocking"))
+        if (blocking and in_launch) or (version and case.stalled and (blocking or in_launch)):
+            return verdict("launch_blocking", "The job has the signature of NCCL's deadlock under blocking launches.")
+    may_overflow = version is None or nccl_defects.affects(nccl_defects.SEND_COUNTER, version)
+    if case.signatures("same_place_every_run") and (may_overflow or "ibext" in settings.get("network", "").lower()):
+        return verdict("same_place_every_run", "Each run stalls in the same collective, with no error.", Confidence.LOW)
+    if case.signatures("abort_hangs"):
+        return verdict("abort_hangs", "A rank is stuck aborting its communicator. What made it abort is not shown.")
+    if case.signatures("lazy_loading") and case.stalled:
+        return verdict("lazy_loading", "A rank is loading a kernel while NCCL work is under way.", Confidence.LOW)
+    return None
+
+
+def _circular_wait(case: Case) -> Verdict | None:
+    waited_for_by = {rank: [p.rank for p in waiters] for rank, (_, waiters) in case.behind.items()}
+    try:
+        TopologicalSorter(waited_for_by).prepare()
+    except CycleError as cycle:
+        ranks = list(dict.fromkeys(cycle.args[1]))
+        circle = names([case.by_rank[rank] for rank in ranks])
+        summary = f"Waits form a circle through {circle}: they use their groups in different orders."
+        sources = [c.source for rank in ranks[:3] for c in case.by_rank[rank].pending()[:1]]
+        return Verdict(Kind.NETWORK_OR_NCCL, Confidence.HIGH, summary, [], sources, ["opposite_order"])
+    return None
+
+
+def teardown_hang(case: Case) -> Verdict | None:
+    exiting = [process for process in case.processes if case.phase(process) is Phase.TEARDOWN]
+    sources = [case.finished.source] if case.finished else []
+    if fails_in_teardown(case):
+        sources.append(case.signatures("invalid_device_ordinal")[0].source)
+        summary = "The job failed while shutting its process groups down."
+        return Verdict(Kind.TEARDOWN_HANG, Confidence.HIGH, summary, [], sources, ["invalid_device_ordinal"])
+    bad_ends = [*case.evidence.saw(Sign.EXITED), *case.signatures("abort_failed")]
+    if not exiting and not (case.finished and (case.stalled or bad_ends)) and not case.signatures("abort_failed"):
+        return None
+    sources += [stack_source(process) for process in exiting[:2] if process.stacks]
+    sources += case.wait_sources()[:1] + [event.source for event in bad_ends[:1]]
+    summary = "Training finished, and the exit hung or failed." if case.finished else "The job is stuck while exiting."
+    return Verdict(
+        Kind.TEARDOWN_HANG, Confidence.HIGH if exiting and case.finished else Confidence.MEDIUM, summary, [], sources
+    )
+
+
+def device_stall(case: Case) -> Verdict | None:
+    size = case.evidence.world_size
+    if case.evidence.settings.get("backend") == "gloo":
+        return None
+    # A traceback that ends in a timeout or a lost peer comes from a host that was not waiting for a GPU.
+    on_device = [p for p, activity in case.dumped if activity.waits and not p.saw(Sign.TIMED_OUT, Sign.PEER_LOST)]
+    seen = list({id(process): process for process in (*on_device, *(p for p in case.waiting if p.pending()))}.values())
+    ranks = {process.rank for process in seen}
+    everyone = len(seen) >= size if size else len(seen) > 1 and ranks == set(range(len(seen)))
+    if not seen or not (everyone or on_device):
+        return None
+    unclear = [
+        process for process, activity in case.dumped if not case.waits(process) and activity.state is State.UNCLEAR
+    ]
+    summary = "Every rank waits" if everyone and size else f"All that are seen waiting ({names(seen)}) wait"
+    summary += " for GPU work or a collective that does not finish. Where a host waits does not show what stalled."
+    if unclear:
+        summary += f" The stack of {names(unclear)} does not show whether it waits too: dump it with --native."
+    confidence = (
+        Confidence.HIGH if everyone and size else Confidence.LOW if unclear or len(seen) < 2 else Confidence.MEDIUM
+    )
+    return Verdict(Kind.DEVICE_STALL_CAUSE_UNKNOWN, confidence, summary, [], case.wait_sources())
+
+
+def healthy(case: Case) -> Verdict | None:
+    end = case.finished or next(case.evidence.saw(Sign.FINISHED), None)
+    if not end or case.stalled or case.dumped or any(case.evidence.saw(Sign.EXITED)):
+        return None
+    summary = "Training reached its end, and nothing shows a stall or a failure."
+    if end.outlived:
+        summary += " More steps follow, such as a test's, and the input does not show their end."
+    return Verdict(Kind.HEALTHY, Confidence.LOW if end.outlived else Confidence.HIGH, summary, [], [end.source])
+
+
+def insufficient(case: Case) -> Verdict:
+    if case.stalled:
+        size = case.evidence.world_size
+        summary = f"A wait is shown for {names(case.waiting) or 'some rank'}{f' of {size:,}' if size else ''}, but not "
+        summary += "its cause. A rank that is absent from this input is not thereby guilty."
+    elif case.dumped:
+        summary = "The stacks show no rank that waits for the GPU or for another rank."
+    else:
+        summary = (
+            "The input shows neither a stall nor the end of training. A job that hangs silently leaves such a log."
+        )
+    sources = case.wait_sources() or [event.source for event in case.evidence.saw(Sign.EXITED, Sign.ENDED_BY_LAUNCHER)]
+    return Verdict(Kind.INSUFFICIENT_EVIDENCE, Confidence.LOW, summary, [], sources[:3])
