@@ -143,8 +143,8 @@ class DumpReader:
 
     @staticmethod
     def _is_whole(dump: _Dump, header: re.Match[str]) -> bool:
-        """py-spy prints the main thread first, and faulthandler and gdb print it last."""
-        if header["state"]:
+        """py-spy prints the main thread first. faulthandler, gdb and a py-spy too old to name it print it last."""
+        if header["name"]:
             return header["name"] == "MainThread" and bool(dump.threads)
         return bool(dump.threads) and dump.threads[-1].is_surely_main()
 

@@ -11,8 +11,8 @@ from unstall.diagnose.verdict import Confidence, Kind, Verdict, names
 
 
 def missing_rank(case: Case) -> Verdict | None:
-    if case.signatures("legacy_profiler") or not case.stalled:
-        return None  # that rank is missing because of a known deadlock, which has a better answer
+    if case.signatures("legacy_profiler") or fails_in_teardown(case) or not case.stalled:
+        return None  # that rank is missing because of a known failure, which has a better answer
     if absent := case.proven_absent:
         suspects, sources = [process for process, _ in absent], [source for _, source in absent[:2]]
         confidence, how = Confidence.HIGH, "torch's records show it"
