@@ -306,6 +306,12 @@ def test_a_known_failure_comes_with_its_fix(name):
     assert fix in " ".join(report.advice)
 
 
+def test_the_current_profiler_is_not_taken_for_the_legacy_one():
+    native = ["cudaDeviceSynchronize (libcudart.so.12)", "torch::autograd::profiler::enableProfiler (libtorch_cpu.so)"]
+    starting = [*native, "_start_trace (torch/autograd/profiler.py:285)", *PROFILER]
+    assert answer(py_spy(starting, SELF_LOG, SELF_LOG)) == (UNKNOWN, [])
+
+
 def test_a_fixed_nccl_is_not_accused():
     report = report_on("CUDA_LAUNCH_BLOCKING=1\nNCCL version 2.21.5+cuda12.4\n" + ALL_WAIT + ALL_WAIT)
     assert report.verdict.kind == UNKNOWN

@@ -73,4 +73,6 @@ def signatures_in(frames: tuple[Frame, ...]) -> tuple[str, ...]:
     # The profiler of torch 2 starts from _start_trace, one call further in.
     if innermost.function == "__enter__" and innermost.file.endswith("autograd/profiler.py"):
         found.append("legacy_profiler")
+    if re.search(r"(?i)start_trace|kineto|cupti", functions):
+        found = [name for name in found if name != "legacy_profiler"]
     return tuple(dict.fromkeys(found))

@@ -10,7 +10,7 @@ from unstall.diagnose.advice import advise
 from unstall.diagnose.evidence import Evidence, Frame, Process, Source
 from unstall.diagnose.records import FORMAT, evidence_to_json
 from unstall.diagnose.rules import judge
-from unstall.diagnose.rules.activity import is_users
+from unstall.diagnose.rules.activity import is_users, past_the_standard_library
 from unstall.diagnose.rules.case import Case, camps
 from unstall.diagnose.verdict import Verdict, names
 
@@ -133,7 +133,7 @@ def _frame(frame: Frame) -> str:
 def _telling(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
     """The CUDA or NCCL call, the innermost Python frames, and the user's own nearest lines."""
     native = [frame for frame in frames if not frame.is_python and frame.function != "??"]
-    python = [frame for frame in frames if frame.is_python and frame.function not in _PLUMBING]
+    python = [frame for frame in past_the_standard_library(frames) if frame.function not in _PLUMBING]
     calls = [frame for frame in native if _TELLING_NATIVE.search(frame.function)][: 1 if python else 5]
     kept = {
         *(calls or ([] if python else native[:4])),

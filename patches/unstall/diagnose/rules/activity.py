@@ -3,6 +3,7 @@
 import re
 from enum import Enum, auto
 from functools import lru_cache
+from itertools import dropwhile
 from typing import NamedTuple
 
 from unstall.diagnose.evidence import Frame, Phase, Process
@@ -63,6 +64,7 @@ _PYTHON_HOST = _any(
     r"(?:^|/)(?:multiprocessing|http|urllib3?|requests|botocore|fsspec|filelock|wandb|mlflow|numpy|concurrent)/",
     r"importlib\._bootstrap",
 )
+_STANDARD_WAITS = _any(r"(?:^|/)(?:threading|queues?|selectors|connection|socket|ssl)\.py$")
 _PHASES = {
     Phase.TEARDOWN: _any(
         r" (?:Py_FinalizeEx|Py_Finalize|destroy_process_group|_destroy_dist_connection)$",
@@ -94,6 +96,12 @@ _LIBRARY = _any(
 
 def is_users(frame: Frame) -> bool:
     return frame.is_python and not _LIBRARY.search(frame.file)
+
+
+def past_the_standard_library(frames: tuple[Frame, ...]) -> list[Frame]:
+    """The Python frames, from the first that says what a lock, queue or socket is being waited on for."""
+    python = [frame for frame in frames if frame.is_python]
+    return list(dropwhile(lambda frame: _STANDARD_WAITS.search(frame.file), python)) or python
 
 
 def _text(frames: tuple[Frame, ...] | list[Frame]) -> str:

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from unstall.diagnose.evidence import Event, Evidence, Phase, Process, Sign, Source
-from unstall.diagnose.rules.activity import Activity, State, activity_of
+from unstall.diagnose.rules.activity import Activity, State, activity_of, past_the_standard_library
 from unstall.diagnose.rules.groups import groups_of
 
 Item = TypeVar("Item")
@@ -161,7 +161,7 @@ class Case:
 
 def stack_source(process: Process) -> Source:
     stack = process.stacks[0]
-    frame = next((frame for frame in stack.frames if frame.is_python), stack.frames[0] if stack.frames else None)
+    frame = next(iter(past_the_standard_library(stack.frames) or stack.frames), None)
     place = f"{frame.function} ({frame.file}{f':{frame.line}' if frame.line else ''})" if frame else "no frames"
     return stack.source._replace(text=f"{process.name} is in {place}" if process.rank is not None else place)
 
