@@ -98,6 +98,12 @@ def test_a_mismatch_names_the_lines_that_issued_it(part):
     assert len(set(re.findall(r"/job/train.py:\d+", on(f"torch-2.14/operation/{part}").verdict.summary))) == 2
 
 
+def test_the_manuals_example_is_current(monkeypatch):
+    monkeypatch.chdir(SAMPLES / "torch-2.1/lightning-data")
+    manual = (SAMPLES.parents[2] / "docs/diagnose.md").read_text(encoding="utf-8")
+    assert Report.of(gather(["py-spy"])).to_text() in manual
+
+
 def test_a_native_trace_is_joined_to_the_python_of_the_same_rank():
     folder = SAMPLES / "torch-2.1/lightning-wedged"
     groups = Report.of(gather([folder / "gdb", folder / "py-spy"])).stack_groups()
