@@ -88,5 +88,6 @@ def test_a_case_is_found_at_the_end_of_a_log_too_long_to_read_in_full(name):
     filler = ("x" * 999 + "\n") * (sieve.READ_IN_FULL_BYTES // 1000)
     report = report_on(filler[:1000] + steps(0, 50) + filler + text)
     assert (report.verdict.kind, report.suspect_ranks) == (kind, suspects)
+    assert answer(fold(filler + text, 120)) == (kind, suspects)
     offset = 51 + filler.count("\n")
     assert [s.line - offset for s in report.verdict.shown_by] == [s.line for s in report_on(text).verdict.shown_by]

@@ -23,6 +23,7 @@ _OTHERS = (
     b"GroupNCCL|NCCL WARN|NCCL v|Using network|COMPLETE|Xid|rror|xception|Interrupt|imed out|imeout|ollective|Barrier"
     b"|orld|WORLD|parallel|Starting with|backend|orch|BLOCKING|indices|index|heckpoint|SIG|ignal|exit|local_rank"
     b"|stopped|runtime|omplete|inished|is done|omitted|truncated|snip|...]|CANCELLED|aving model"
+    b"|uild|Got "
 ).split(b"|")
 
 
