@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from unstall.engine import PatchStatus, Settings, engine
 from unstall.errors import UnstallError
 from unstall.fixes import PATCHES
+from unstall.nccl import pin
 
 __all__ = ["PatchStatus", "UnstallError", "apply", "apply_unless_chosen", "check_environment", "revert", "status"]
 
@@ -17,9 +18,12 @@ def apply(*, skip: Iterable[str] = (), only: Iterable[str] | None = None, vote_l
     `skip` leaves patches out. `only` applies just those named and what they need, and raises if one does not fit.
     `vote_lag=0` reads each stop vote at once, at the price of a host sync. `UNSTALL=off`, `UNSTALL_SKIP` and
     `UNSTALL_VOTE_LAG` beat these arguments. Calling it again with the same arguments does nothing.
+
+    A pinned NCCL takes effect only if this call comes before torch is imported.
     """
     global _program_has_chosen
     _program_has_chosen = True
+    pin.load()
     engine.apply(PATCHES, Settings.choose(PATCHES, skip, only, vote_lag))
     return status()
 

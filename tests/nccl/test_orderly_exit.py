@@ -8,7 +8,6 @@ import time
 import pytest
 import torch
 
-import lightning_api  # noqa: F401  (each rank's launcher expects it)
 import nullgpu.control
 import unstall
 from fake_nccl import python

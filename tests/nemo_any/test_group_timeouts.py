@@ -3,7 +3,6 @@ from datetime import timedelta
 import pytest
 import torch
 
-import lightning_api  # noqa: F401  (each rank's launcher expects it)
 import unstall
 from ranks import results
 
