@@ -18,9 +18,13 @@ demo: env
 test: env
 	$(BIN)/python -m pytest $(ARGS)
 
-# DONE names stacks to leave out.
+# A stack leaves out the tests that another runs on the same torch and Lightning. DONE names stacks to skip.
+TESTS_nemo-1.23 := tests/nemo1 tests/nemo_any tests/patches/test_engine.py
+TESTS_nemo-2.7 := tests/nemo2 tests/nemo_any tests/patches
+TESTS_lightning-2.6 := --ignore tests/diagnose
+
 test-all:
-	$(foreach stack,$(filter-out $(DONE),$(STACKS)),$(MAKE) test STACK=$(stack) &&) true
+	$(foreach stack,$(filter-out $(DONE),$(STACKS)),$(MAKE) test STACK=$(stack) ARGS="$(TESTS_$(stack))" &&) true
 
 gpu-check: env
 	$(BIN)/python -m pytest --real-gpu -m portable $(ARGS)

@@ -55,6 +55,26 @@ def adam(
     return decayed.addcdiv(mean, (variance / variance_bias).sqrt_().add_(eps), value=-lr / mean_bias)
 
 
+@torch.no_grad()
+def update_scale_hysteresis(
+    scale: torch.Tensor,
+    good_steps: torch.Tensor,
+    overflows_left: torch.Tensor,
+    found_inf: torch.Tensor,
+    growth: float,
+    backoff: float,
+    interval: int,
+    hysteresis: int,
+) -> None:
+    """Shrink fp16's loss scale after `hysteresis` overflows in a row, and grow it after `interval` good steps."""
+    overflowed = found_inf.squeeze() > 0
+    overflows_left.copy_(torch.where(overflowed, overflows_left - 1, hysteresis))
+    streak = torch.where(overflowed, 0, good_steps + 1)
+    grown = torch.where((streak == interval) & (scale * growth).isfinite(), scale * growth, scale)
+    scale.copy_(torch.where(overflowed & (overflows_left <= 0), scale * backoff, grown).reshape(scale.shape))
+    good_steps.copy_(streak % interval)
+
+
 def __getattr__(name: str) -> Callable[..., NoReturn]:
     """apex looks up many kernels that a job never calls."""
     if not name.startswith("multi_tensor_"):

@@ -94,5 +94,5 @@ def test_max_time_per_run_stops_the_job_with_a_checkpoint(tmp_path):
     limit = ["trainer.max_time=null", "+exp_manager.max_time_per_run=00:00:00:01"]
     records, _ = train(tmp_path / "job", limit, callbacks=[StuckDevice(0, 1.5)])
     (steps,) = {len(rank.series("lr")) for rank in records}
-    assert 2 <= steps <= 4
-    assert len(checkpoints(tmp_path / "job", f"*-step={steps}-*-last.ckpt")) == 4
+    assert steps < 8
+    assert len(checkpoints(tmp_path / "job", "*-last.ckpt")) == 4

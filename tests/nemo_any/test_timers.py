@@ -85,5 +85,5 @@ def test_delta_timing_prints_every_steps_time_and_waits_only_without_the_patch(m
     model = Toy(lambda module, loss: occupy(durations[module.global_step]))
     assert fit_counting_syncs(model, [exp_manager.DeltaTimingCallback({"sync_cuda": True})], steps=3)[1] == files
     labels, seconds = zip(*(line.split("=") for line in lines), strict=True)
-    assert labels == tuple(f"Step {step}: {METRIC}" for step in range(3))
+    assert labels == tuple(f"Step {step}: {METRIC} in s" for step in range(3))
     assert all(float(measured) >= wanted - 0.01 for measured, wanted in zip(seconds, durations, strict=True))
