@@ -5,7 +5,8 @@ import math
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -72,19 +73,25 @@ class _TorchFinder:
             spec = importlib.util.find_spec(name)
         finally:
             self._searching = False
-        if spec is not None and spec.origin is not None:
-            spec.loader = _TorchLoader(name, spec.origin)
+        if spec is not None:
+            spec.loader = _TorchLoader(spec.loader)
         return spec
 
 
-class _TorchLoader(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
+class _TorchLoader(Loader):
+    """Goes around the loader that was found, which may be another tool's hook."""
+
+    def __init__(self, found: Any) -> None:
+        self._found = found
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._found
         try:
             library.load()
         except NullGpuError as error:
             raise SystemExit(f"nullgpu: {error}") from None
         _apply_settings()
-        super().exec_module(module)
+        self._found.exec_module(module)
 
         from nullgpu import torch_setup
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 
 import click
 
@@ -24,6 +25,8 @@ _SECONDS = click.FloatRange(min=0)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def main(devices: int, values: bool, kernel_time: float, grace: float, command: tuple[str, ...]) -> None:
     """Run COMMAND, and every Python process that it starts, on emulated GPUs."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
+        signal.signal(number, signal.SIG_DFL)
     try:
         os.execvpe(command[0], command, os.environ | environment(devices, values, kernel_time, grace))
     except OSError as error:

@@ -152,3 +152,21 @@ def test_status_lists_every_patch_as_json():
     assert [patch["name"] for patch in report["patches"]] == [patch.name for patch in PATCHES]
     unapplied = {patch["state"] for patch in report["patches"] if patch["reason"]}
     assert unapplied == {"off", "not_needed"}
+
+
+def test_torch_is_patched_when_the_hook_is_armed_inside_another_tools():
+    command = [Path(sys.executable).with_name("unstall"), "run", "--", sys.executable, "-c"]  # within nullgpu's
+    code = "import torch, unstall; print(*(s.state for s in unstall.status() if s.name == 'orderly_exit'))"
+    assert subprocess.check_output([*command, code], encoding="utf-8") == "applied\n"
+
+
+def test_run_leaves_a_pipeline_its_sigpipe():
+    command = [
+        Path(sys.executable).with_name("unstall"),
+        "run",
+        "--",
+        "bash",
+        "-c",
+        "yes | true; echo ${PIPESTATUS[0]}",
+    ]
+    assert subprocess.check_output(command, encoding="utf-8") == "141\n"

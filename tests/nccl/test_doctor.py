@@ -106,6 +106,11 @@ def test_a_training_config(tmp_path, change, expected, encoding):
     assert list(levels(job_checks.findings(job_config.read(tmp_path / "job.yaml")))) == expected
 
 
+def test_a_date_in_a_config_stays_text(tmp_path):
+    (tmp_path / "job.yaml").write_text("trainer: {note: 2023-13-45}")
+    assert job_config.read(tmp_path / "job.yaml") == {"trainer": {"note": "2023-13-45"}}
+
+
 @pytest.mark.parametrize(("text", "message"), [("a: [", "not valid YAML"), ("", "no keys"), ("a: 1", "no `trainer`")])
 def test_a_bad_config(tmp_path, text, message):
     (tmp_path / "job.yaml").write_text(text)

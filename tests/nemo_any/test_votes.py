@@ -29,6 +29,7 @@ def during_third_step(action):
 
 
 def saved_steps(folder):
+    torch.distributed.barrier()  # in Lightning 2.0.7, the other ranks do not wait for rank 0 to write
     return sorted(torch.load(path, map_location="cpu")["global_step"] for path in Path(folder).glob("*.ckpt"))
 
 
@@ -138,6 +139,31 @@ def under_each(rank, scenario, names):
 )
 def test_all_ranks_act_on_the_same_step(scenario, expected):
     assert results(under_each, 2, scenario, list(expected)) == [list(expected.values())] * 2
+
+
+class EndsItsOwnProgram(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        program = subprocess.Popen(["sleep", "30"])
+        program.terminate()
+        yield program.wait()
+
+
+def use_a_worker_during_fit(rank):
+    def look(*_):
+        batches = iter(torch.utils.data.DataLoader(EndsItsOwnProgram(), num_workers=1, multiprocessing_context="fork"))
+        program_exit_code, (worker,) = next(batches).item(), batches._workers
+        worker.terminate()
+        worker.join()
+        found.append((program_exit_code, worker.exitcode))
+
+    found, saver = [], Saver()
+    unstall.apply()
+    fit(callbacks=[LambdaCallback(on_train_start=look), saver, PreemptionCallback(saver)], steps=1, **DDP)
+    return found
+
+
+def test_a_shielded_worker_and_its_programs_can_still_be_ended():
+    assert results(use_a_worker_during_fit, 2) == [[(-signal.SIGTERM, 0)]] * 2
 
 
 def syncs_and_collectives(rank):

@@ -25,7 +25,7 @@ def test_each_step_waits_only_without_the_patch():
     assert results(waits_with_and_without, 2) == [[{"training_epoch_loop.py"}, set()]] * 2
 
 
-def signalled(rank, ranks, step):
+def signalled(rank, ranks, step, schedule=None):
     def kill(trainer, *_):
         if rank in ranks and trainer.global_step == step:
             os.kill(os.getpid(), signal.SIGTERM)
@@ -37,7 +37,9 @@ def signalled(rank, ranks, step):
     stopped = []
     unstall.apply()
     try:
-        return fit(callbacks=[LambdaCallback(on_train_batch_start=kill, on_exception=save)], **DDP).received_sigterm
+        return fit(
+            callbacks=[LambdaCallback(on_train_batch_start=kill, on_exception=save)], **DDP, **schedule or {}
+        ).received_sigterm
     except SystemExit:
         return stopped
 
@@ -45,6 +47,10 @@ def signalled(rank, ranks, step):
 @pytest.mark.parametrize("ranks", [[0], [1], [0, 1]])
 def test_a_signal_to_any_rank_stops_all_on_the_same_step(ranks):
     assert results(signalled, 2, ranks, 2) == [[("SIGTERMException", 4)]] * 2
+
+
+def test_a_signal_just_before_validation_does_not_end_one_rank_alone():
+    assert results(signalled, 2, [0], 2, {"validate": True, "val_check_interval": 3}) == [[("SIGTERMException", 4)]] * 2
 
 
 def test_a_signal_in_the_last_step_lets_the_job_finish_and_is_still_reported():

@@ -13,8 +13,10 @@ def read(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
         import yaml
     except ImportError:
         raise UnstallError("reading a config needs PyYAML: pip install pyyaml") from None
+    loader: Any = type("DatesStayText", (yaml.SafeLoader,), {})  # as in OmegaConf
+    loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_scalar)
     try:
-        content = yaml.safe_load(path.read_bytes())  # from bytes, it honours a byte-order mark
+        content = yaml.load(path.read_bytes(), loader)  # from bytes, it honours a byte-order mark
     except OSError as error:
         raise UnstallError(f"cannot read the config {path}: {error.strerror}.") from None
     except yaml.YAMLError as error:
@@ -22,7 +24,10 @@ def read(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UnstallError(f"{path} is not a training config: it has no keys.")
     if "defaults" in content or overrides or "${" in repr(content):
-        content = _composed(path, content, overrides)
+        try:
+            content = _composed(path, content, overrides)
+        except yaml.YAMLError as error:
+            raise UnstallError(f"cannot compose {path}: {' '.join(str(error).split())}") from None
     if not isinstance(content.get("trainer"), dict):
         raise UnstallError(f"{path} is not a training config: it has no `trainer` section.")
     return content
@@ -53,6 +58,8 @@ def _composed(path: Path, content: dict[str, Any], overrides: Sequence[str]) -> 
         return content
     try:
         if "defaults" not in content:  # Hydra would insist on a .yaml file in UTF-8
+            for override in (override for override in overrides if override.startswith("~")):
+                raise ValueError(f"{override} removes a key, which needs a config with `defaults`")
             changes = omegaconf.OmegaConf.from_dotlist([override.lstrip("+") for override in overrides])
             return plain(omegaconf.OmegaConf.merge(content, changes))
         with hydra.initialize_config_dir(str(path.resolve().parent), version_base=None):

@@ -72,6 +72,8 @@ def misfit(path: Path, build: TorchBuild) -> str | None:
 def load() -> None:
     """Call it before torch is imported. It does nothing if that is too late; `why_not_in_force` then says so."""
     path = chosen()
+    if path and os.environ.get(VARIABLE, "").strip():
+        os.environ[VARIABLE] = str(path)  # a relative one would be lost when Hydra changes the folder
     if path and library.loaded() is None and (build := TorchBuild.find()) and not misfit(path, build):
         library.load(path)
 

@@ -1,6 +1,7 @@
 """Arm the start-up hook for a whole Python environment, or for one command."""
 
 import os
+import signal
 import site
 import sys
 import sysconfig
@@ -74,6 +75,8 @@ def run_with_hook(command: tuple[str, ...], settings: dict[str, str]) -> None:
     """Become `command`, so that its signals and exit code are its own."""
     search_path = os.pathsep.join(filter(None, [str(BOOT_FOLDER), os.environ.get("PYTHONPATH")]))
     sys.stdout.flush()
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
+        signal.signal(number, signal.SIG_DFL)
     try:
         os.execvpe(command[0], command, os.environ | settings | {"PYTHONPATH": search_path})
     except OSError as error:

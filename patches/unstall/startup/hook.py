@@ -37,8 +37,10 @@ def arm() -> None:
 
 def _activate() -> None:
     try:
+        if sys.version_info < (3, 10):  # noqa: UP036 (PYTHONPATH reaches every Python in the job)
+            raise ImportError("it needs Python 3.10 or later")
         from unstall.startup.activate import activate
-    except (ImportError, SyntaxError) as error:
+    except ImportError as error:
         print(f"unstall: not active, because {sys.executable} cannot load it: {error}", file=sys.stderr)
     else:
         activate()

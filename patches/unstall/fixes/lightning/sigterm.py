@@ -37,14 +37,10 @@ def _on_signal(original: Callable[..., None], connector: Any, signum: int, frame
 
 def _on_batch_end(original: Callable[..., None], connector: Any) -> None:
     trainer = connector.trainer
-    if _votes(trainer):
-        stop = trainer in _signalled
-        # Ranks may have unequal numbers of validation batches, so there each acts alone, as in stock.
-        if trainer.training:
-            stop = step_vote.any_rank_said_yes(trainer, trainer._signal_connector, stop)
-        if stop:
-            _signalled.discard(trainer)
-            trainer._signal_connector.received_sigterm = True
+    # Ranks may have unequal numbers of validation batches, so a signal there waits for the next training step.
+    if _votes(trainer) and trainer.training:
+        signals = trainer._signal_connector
+        signals.received_sigterm |= step_vote.any_rank_said_yes(trainer, signals, trainer in _signalled)
     original(connector)
 
 

@@ -1,7 +1,7 @@
 """NeMo's preemption callbacks listen only once training has started, and only in the ranks. A signal during the sanity
 check ends its rank alone. One sent to every process, as Slurm's is, kills the data workers and with them the job.
 
-We listen from the start of the run, and have data workers ignore a signal that their rank did not send.
+We listen from the start of the run, and have data workers ignore the signal. Their rank ends them with another.
 """
 
 import functools
@@ -65,23 +65,28 @@ def _start_workers(original: Callable[..., None], iterator: Any, loader: Any) ->
     if (loader.multiprocessing_context or multiprocessing).get_start_method() != "fork":
         resource_tracker.ensure_running()  # starting it would unblock the signal
     users_init, signals = loader.worker_init_fn, frozenset(_listening_for)
-    loader.worker_init_fn = functools.partial(_init_worker, signals, os.getpid(), users_init)
-    # A worker inherits the mask, so it is covered while it imports, and so is each of its threads.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    loader.worker_init_fn = functools.partial(_init_worker, signals, users_init)
+    # A worker inherits the mask, so it is covered while it imports.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*signals, signal.SIGRTMAX})
     try:
         original(iterator, loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         loader.worker_init_fn = users_init
+    for worker in iterator._workers:  # the rank must still be able to end them
+        worker._popen.terminate = functools.partial(worker._popen._send_signal, signal.SIGRTMAX)
 
 
-def _init_worker(signals: frozenset[int], rank_pid: int, users_init: Callable[[int], None] | None, worker: int) -> None:
+def _init_worker(signals: frozenset[int], users_init: Callable[[int], None] | None, worker: int) -> None:
     def exit_when_the_rank_says() -> None:
-        while signal.sigwaitinfo(signals).si_pid != rank_pid:
-            pass
+        signal.sigwait({signal.SIGRTMAX})
         os._exit(0)  # as PyTorch's own handler does
 
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGRTMAX})
     threading.Thread(target=exit_when_the_rank_says, daemon=True).start()
+    for number in signals:
+        signal.signal(number, lambda *_: None)  # not SIG_IGN or the mask, which a program that it starts would inherit
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
     if users_init is not None:
         users_init(worker)
 

@@ -52,7 +52,18 @@ def _at_exit() -> None:
     if engine.status(PATCH).state == "applied":
         _leaving.stop_profilers()
         _leaving.flush_logs()
-        _leaving.keep_alive(_groups)
+        if not _meets_in_a_file():
+            _leaving.keep_alive(_groups)
+
+
+def _meets_in_a_file() -> bool:
+    """Only the store's destructor removes that file, and a stale one breaks the next run."""
+    if not torch.distributed.is_initialized():
+        return False
+    store = torch.distributed.distributed_c10d._get_default_store()
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return isinstance(store, torch.distributed.FileStore)
 
 
 def _destroy(original: Callable[..., None], group: Any = None) -> None:
@@ -93,7 +104,9 @@ def _run_bounded(teardown: Callable[[], None]) -> str | None:
     device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
     # A peer that is still working may need this rank's queued collectives, so the clock waits for it. A rank that is
     # dying of an exception owes nobody anything.
-    everyone_is_leaving = (lambda: True) if hasattr(sys, "last_value") else _announce_leaving()
+    unwinding = sys.exc_info()[1]
+    dying = hasattr(sys, "last_value") or not (unwinding is None or isinstance(unwinding, SystemExit))
+    everyone_is_leaving = (lambda: True) if dying else _announce_leaving()
 
     def run() -> None:
         try:
