@@ -12,12 +12,14 @@ from unstall.engine import engine
 from unstall.engine.fit import loaded_version
 from unstall.fixes import PATCHES
 from unstall.startup.environment import how_armed
+from unstall.train.install import allow_import_without_gpu
 
 FORMAT = 1
 
 
 def survey() -> dict[str, Any]:
     api.apply()
+    allow_import_without_gpu()  # as when an image is built
     with _output_hidden():
         engine.import_targets()
     packages = dict.fromkeys(package for patch in PATCHES for package in patch.library.packages)

@@ -50,6 +50,7 @@ def convert(
         if output.exists():
             raise UnstallError(f"{output} exists. Choose another --output, or delete it and its *_indexmap_* files.")
     install.require_nemo()
+    install.allow_import_without_gpu()
     loaded = tokenizer.load()
     with tqdm(total=sum(path.stat().st_size for path in inputs), unit="B", unit_scale=True, desc="Tokenizing") as bar:
         documents = (text for path in inputs for text in read_documents(path, file_format, json_key, bar.update))

@@ -16,6 +16,11 @@ def require_nemo() -> None:
         raise UnstallError(f"NeMo is not installed for {sys.executable}. {_GET_NEMO}")
 
 
+def allow_import_without_gpu() -> None:
+    """megatron-core 0.15 compiles a kernel as it is imported, and fails if it finds no GPU to compile for."""
+    os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "8.0")
+
+
 def require_megatron() -> None:
     """NeMo hides these import errors, and later blames the wrong package."""
     for module in ("apex.transformer", "amp_C", "transformer_engine", "megatron.core"):
