@@ -173,4 +173,16 @@ def _run_rank(job: Job, side: str, folder: Path, rank: int, port: int, pipe: Con
         stock_fit(trainer, *args, **kwargs)
 
     Trainer.fit = fit
-    job.train()
+    _with_room_for_frames(job.train)
+
+
+def _with_room_for_frames(function: Callable[[], object]) -> None:
+    """Python 3.11 keeps frames in 16 KB chunks, and maps a new one whenever a call crosses the edge of the last.
+
+    Which calls do is chance, and moves a job's CPU time by several percent. A frame this large gets a chunk with no
+    edge in reach.
+    """
+    function()
+
+
+_with_room_for_frames.__code__ = _with_room_for_frames.__code__.replace(co_stacksize=1 << 16)
