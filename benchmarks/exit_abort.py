@@ -5,11 +5,12 @@ two GPUs. Ranks 2 and 3 exchange one tensor, unbatched, and torch later takes th
 """
 
 import os
-import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+from loopback import free_port
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 RANKS, GPUS_A_NODE = 4, 2
@@ -39,9 +40,7 @@ def one_rank(rank: int, ending: str) -> None:
 
 def job(switch: str, ending: str) -> tuple[list[int | str], list[int]]:
     """Each rank's exit code, and the ranks that printed the symptom."""
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
+    port = free_port()
     settings = {"UNSTALL": switch, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     settings["PYTHONPATH"] = os.pathsep.join([str(REPOSITORY / "patches"), str(REPOSITORY)])
     command = [sys.executable, "-m", "nullgpu", "--devices", str(GPUS_A_NODE), "--", sys.executable, __file__]

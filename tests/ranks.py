@@ -4,11 +4,12 @@ import importlib
 import multiprocessing
 import os
 import pickle
-import socket
 import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+
+from loopback import free_port
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 HANG_SECONDS = 300
@@ -22,12 +23,6 @@ class Outcome:
     exit_code: int
     output: str
     value: object
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def launch(function, ranks, *args):

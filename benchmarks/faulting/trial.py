@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -16,6 +15,7 @@ from typing import Any
 
 from faulting import jobs
 from faulting.plan import HEALTHY, KINDS, WITHOUT_A_SUSPECT, Plan
+from loopback import free_port
 
 _GIVE_UP_SECONDS = 300
 
@@ -52,9 +52,7 @@ class Result:
 
 def run(plan: Plan, folder: Path) -> Result:
     folder.mkdir(parents=True)
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
+    port = free_port()
     context = multiprocessing.get_context("forkserver")
     ranks = [context.Process(target=jobs.run_rank, args=(plan, rank, port, folder)) for rank in range(plan.ranks)]
     deadline, injected = time.monotonic() + _GIVE_UP_SECONDS, folder / "injected"

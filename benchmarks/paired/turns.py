@@ -7,7 +7,6 @@ it gets the LightningModule, each `yield` lets one step pass, and what it return
 import importlib
 import multiprocessing
 import os
-import socket
 import tempfile
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,6 +19,7 @@ import torch
 
 import nullgpu
 from lightning_api import Callback, Trainer, pl
+from loopback import free_port
 from paired import machine
 from paired.jobs import Job
 
@@ -37,9 +37,7 @@ class RunningJob:
     def __init__(self, job: Job, side: str, folder: Path) -> None:
         self._side, self._folder = side, folder
         context: Any = multiprocessing.get_context("fork" if machine.emulated() else "spawn")
-        with socket.socket() as listener:
-            listener.bind(("127.0.0.1", 0))
-            port = listener.getsockname()[1]
+        port = free_port()
         self._pipes, self._ranks = [], []
         for rank in range(job.ranks):
             ours, theirs = context.Pipe()

@@ -10,7 +10,8 @@ from packaging.version import Version
 import fake_nccl
 import unstall
 from fake_nccl import BUILD, NEWER, OWN, python
-from ranks import free_port, join_world, launch, results
+from loopback import free_port
+from ranks import join_world, launch, results
 from toys import Toy, fit
 from unstall.fixes.lightning import same_patches
 from unstall.nccl import net_plugin

@@ -11,7 +11,8 @@ import torch
 import nullgpu.control
 import unstall
 from fake_nccl import python
-from ranks import free_port, join_world, launch
+from loopback import free_port
+from ranks import join_world, launch
 
 JOB = """
 import sys, torch, unstall, nullgpu.control

@@ -10,8 +10,9 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from gpt_jobs import load_config
+from loopback import free_port
 from probe import SCRIPT
-from ranks import HANG_SECONDS, REPOSITORY, free_port
+from ranks import HANG_SECONDS, REPOSITORY
 from unstall.train.corpus import Tokenizer, convert
 
 BIN = Path(sys.executable).parent
