@@ -94,3 +94,15 @@ def test_clipping_on_the_device_matches_the_hosts_arithmetic():
         gradient, coefficient = start.clone(), 0.7 / (norm + 1e-6)
         clip_by_norm([gradient], torch.tensor(norm, dtype=torch.float64, device="cuda"), 0.7)
         assert torch.equal(gradient, start * coefficient if coefficient < 1 else start), norm
+
+
+def test_a_users_error_has_none_of_our_wrappers_in_its_traceback_but_the_outermost():
+    def fail(module, loss):
+        raise ValueError("label 17 is out of range")
+
+    unstall.apply()
+    with pytest.raises(ValueError, match="label 17") as error:
+        fit(Toy(fail))
+    names = [entry.name for entry in error.traceback if entry.frame.f_globals["__name__"].startswith("unstall.")]
+    assert names == ["patched", "_handle_interrupt"]
+    assert error.traceback[-1].name == "fail"

@@ -4,7 +4,7 @@ import functools
 import importlib
 import weakref
 from dataclasses import dataclass
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 from unstall.engine.patch import Target
@@ -66,3 +66,20 @@ class Binding:
         self._active = False
         if self._slot.content() is self._installed:
             setattr(self._slot.owner, self._slot.name, self._original)
+
+
+def drop_wrapper_frames(error: BaseException) -> None:
+    """Takes out of its traceback the wrappers that only passed the call on. One that did the failing work stays."""
+    last = error.__traceback__
+    while last and (trace := last.tb_next):
+        if trace.tb_next and _passed_on(trace.tb_frame, trace.tb_next.tb_frame):
+            last.tb_next = trace.tb_next
+        else:
+            last = trace
+
+
+def _passed_on(frame: FrameType, callee: FrameType) -> bool:
+    if not str(frame.f_globals.get("__name__")).startswith("unstall."):
+        return False
+    called = (frame.f_locals.get(name) for name in ("original", "wrapper"))
+    return any(getattr(function, "__code__", None) is callee.f_code for function in called)

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from unstall.device.lazy_torch import torch
 from unstall.engine import Patch, Target
-from unstall.engine.binding import Binding
+from unstall.engine.binding import Binding, drop_wrapper_frames
 from unstall.errors import RanksDisagree
 from unstall.fixes.lightning import HANDLE_INTERRUPT, LIGHTNING, RUN
 from unstall.watch.inside import error_notes, session
@@ -104,11 +104,15 @@ def _handle_interrupt(original: Callable[..., Any], trainer: Any, *args: Any, **
         return original(trainer, *args, **kwargs)
     except _Refused as refusal:
         error = refusal.__context__ or refusal
+    except Exception as raised:
+        drop_wrapper_frames(raised)
+        raise
     finally:
         _allow_collectives()
     sys.stderr.write(f"unstall: rank {trainer.global_rank} left a callback that needs all ranks after an error.\n")
     for logger in trainer.loggers:  # the refusal cut Lightning's own clean-up short
         logger.finalize("failed")
+    drop_wrapper_frames(error)
     raise error
 
 
