@@ -62,6 +62,9 @@ class SlowEverywhereButInAStep(Healthy):
     def on_train_batch_end(self, outputs, batch, step):
         if step == 2:
             self.trainer.save_checkpoint("slow.ckpt")
+        if step == 3:
+            self.trainer.strategy.checkpoint_io.remove_checkpoint = lambda path: self.dawdle()
+            self.trainer.strategy.remove_checkpoint("slow.ckpt")
         if step == FAULT_STEP and self.global_rank == 0:
             torch.save(SlowToPickle(), "by_hand.pt")
 
