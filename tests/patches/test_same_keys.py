@@ -92,6 +92,14 @@ def missing_before_a_collective(module, hook, step):
         torch.distributed.all_reduce(torch.full((), 7.0, device=module.device))  # the same shape, so it would pair
 
 
+def missing_before_a_gather(module, hook, step):
+    if hook == "train":
+        if (module.global_rank, step) != (1, 4):
+            log(module, "small")
+        shares = torch.ones(3, device=module.device)
+        torch.distributed.all_gather_into_tensor(shares, shares[:1].clone())  # as FSDP's forward does
+
+
 def another_reduction(module, hook, step):
     if hook == "train":
         log(module, "small", reduce_fx="sum" if module.global_rank == 2 else "mean")
@@ -128,6 +136,27 @@ def missing_in_a_group(module, hook, step):
             log(module, "small", sync_dist_group=module.pair)
 
 
+def extra_before_a_pairs_collective(module, hook, step):
+    if hook == "train":
+        if not hasattr(module, "pairs"):
+            module.pairs = [torch.distributed.new_group(ranks) for ranks in ([0, 1], [1, 2])]
+        if (module.global_rank, step) == (1, 4):
+            log(module, "small")
+        for pair in module.pairs:
+            torch.distributed.all_reduce(torch.ones(1), group=pair)
+
+
+def only_the_last_stage_logs(module, hook, step):
+    if hook == "train":
+        gradient = torch.ones(1, device=module.device)
+        if module.global_rank == 0:
+            torch.distributed.recv(gradient, 1)
+        else:
+            if step == 4:
+                log(module, "small")
+            torch.distributed.send(gradient, 0)
+
+
 def go_wrong(rank, script, accelerator, ranks, skip=()):
     unstall.apply(skip=[*WATCHERS, *skip])
     logger, seen, error = RecordingLogger(), [], None
@@ -160,12 +189,15 @@ LOG = site(log, "module.log")
         (one_key_for_another, "gpu", 3, [2], ["rank 2: 'large'", "ranks 0-1: 'small'", LOG]),
         (silent_rank, "gpu", 3, [0], ["rank 0: nothing", "ranks 1-2: 'small'", LOG]),
         (missing_before_a_collective, "cpu", 3, [1], ["rank 1: nothing", "'small'"]),
+        (missing_before_a_gather, "gpu", 3, [1], ["rank 1: nothing", "'small'"]),
         (another_reduction, "cpu", 3, [2], ["rank 2: 'small' (sum", "ranks 0-1: 'small' (mean"]),
         (epoch_key_of_one_rank, "cpu", 3, [1], ["rank 1: 'large'", "each epoch", LOG]),
         (validation_key_missing_later, "gpu", 3, [2], ["rank 2: 'large'", "ranks 0-1: 'small'", "evaluation"]),
         (more_validation_batches, "cpu", 3, [2], ["rank 2: nothing, having run out of batches", "'small'"]),
         (metric_objects_in_another_order, "cpu", 3, [1], ["rank 1: 'large'", "ranks 0, 2: 'small'"]),
         (missing_in_a_group, "cpu", 3, [], ["rank 2: nothing", "rank 1: 'small'", "among ranks 1-2"]),
+        (extra_before_a_pairs_collective, "cpu", 3, [1], ["rank 1: 'small'", "ranks 0, 2: nothing", LOG]),
+        (only_the_last_stage_logs, "gpu", 2, [], ["rank 1: 'small'", "rank 0: nothing", LOG]),
     ],
     ids=lambda value: getattr(value, "__name__", value if isinstance(value, str) else ""),
 )
@@ -237,6 +269,27 @@ def test_a_healthy_job_keeps_stocks_values(accelerator):
     for stock, patched in results(stock_then_patched, 3, accelerator):
         assert {"sometimes", "metric", "uneven", "train_epoch"} <= stock[1].keys()
         assert patched == stock
+
+
+def held_up_by_a_third_rank(module, hook, step):
+    if hook == "train" and step == 0 and module.current_epoch == 0:
+        rank, value = module.global_rank, torch.ones(1)
+        with_the_asker, with_the_slow_one = (torch.distributed.new_group(ranks) for ranks in ([0, 1], [1, 2]))
+        torch.distributed.all_reduce(value, group=with_the_asker)
+        if rank < 2:
+            (torch.distributed.recv if rank else torch.distributed.send)(value, 1 - rank)
+        time.sleep(3 * (rank == 2))
+        torch.distributed.all_reduce(value, group=with_the_slow_one)
+        log(module, "small")
+
+
+def wait_for_a_slow_rank(rank):
+    unstall.apply(skip=WATCHERS)
+    return train(held_up_by_a_third_rank, "cpu", 3, False, batches(1)).callback_metrics["small"].item()
+
+
+def test_a_rank_that_is_blocked_on_someone_else_is_only_late():
+    assert results(wait_for_a_slow_rank, 3) == [1.0] * 3
 
 
 class Manual(Scripted):

@@ -2,7 +2,7 @@
 
 A rank that has noticed nothing unusual does not come, and may by then be blocked in a collective. So the first to come
 soon asks for every rank's account, and a thread in each rank answers. A long wait proves nothing: an error needs two
-accounts that differ.
+accounts that differ. A rank that is blocked on the asker can never come, so its account is that it reduces nothing.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from typing import Any
 from unstall.errors import RanksDisagree
 from unstall.fixes.lightning._notes import discard, peek, post
 from unstall.fixes.lightning._reductions import Position, Reduction, disagreement
+from unstall.fixes.lightning._traffic import Traffic
 
 _REFUSED = -(2**40)
 _LINGER_PERIODS = 10
@@ -31,6 +32,7 @@ class RollCall:
         """`account` gives this rank's side of another's reduction, or None until it gets there. A thread calls it."""
         self._store, self._rank, self._size, self._limit, self._account = store, rank, size, limit, account
         self._period = max(0.25, size / 512)  # so that all ranks together ask the store at most 512 times a second
+        self.traffic = Traffic(rank)
         self._last_meeting: dict[Members, str] = {}
         self._farewell = ""
         self._leaving = threading.Event()
@@ -77,7 +79,8 @@ class RollCall:
 
     def _inquire(self, meeting: str, members: Members, mine: Reduction, when: str) -> None:
         question = f"question/{self._store.add('questions', 1)}"
-        post(self._store, question, json.dumps([None if len(members) == self._size else members, mine]))
+        asked = None if len(members) == self._size else members
+        post(self._store, question, json.dumps([asked, mine, self._rank, self.traffic.given()]))
         accounts, last_round = {self._rank: mine}, None
         for _ in self._polls(self._limit):
             if (
@@ -123,11 +126,13 @@ class RollCall:
         text = peek(self._store, question)
         if text in ("", "closed"):
             return text == "closed"
-        ranks, theirs = json.loads(text)
+        ranks, fields, asker, given = json.loads(text)
         members = tuple(ranks) if ranks else range(self._size)
         if self._rank not in members:
             return True
-        account = self._account(members, _reduction(theirs))
+        account = self._account(members, theirs := _reduction(fields))
+        if account is None and self.traffic.waits_for(asker, given):
+            account = Reduction(theirs.number, theirs.position)
         if account:
             post(self._store, f"{question}/{self._rank}", json.dumps(account))
         return account is not None

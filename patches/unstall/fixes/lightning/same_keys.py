@@ -23,10 +23,11 @@ from unstall.fixes.lightning import CONNECTOR, LIGHTNING, RUN_STAGE, step_vote
 from unstall.fixes.lightning._key_guard import KeyGuard
 from unstall.fixes.lightning._roll_call import Members
 from unstall.fixes.lightning._sides import name_ranks
+from unstall.fixes.lightning._traffic import Traffic
 from unstall.fixes.reviewed import reviewed
+from unstall.watch.inside.collectives import METHODS, POINT_TO_POINT, replace_methods
 
 _METRIC = ".trainer.connectors.logger_connector.result:_ResultMetric"
-_COLLECTIVES = ("allreduce", "allgather", "alltoall", "barrier", "broadcast", "gather", "reduce", "scatter")
 # Each runs once a batch, before work whose collectives we cannot see: DDP's own, and those of smaller groups.
 _BATCH_HOOKS = {f"on_{stage}_batch_{edge}" for stage in ("train", "validation", "test") for edge in ("start", "end")}
 _OPTIMIZER_HOOKS = {"on_before_backward", "on_before_optimizer_step"}
@@ -44,7 +45,6 @@ class _Run:
     """By process group, with their description."""
     reducing: tuple[Any, str] | None = None
     """The metadata of the logged value whose code is running, and "step" or "epoch"."""
-    in_collective: bool = False
 
 
 _run: _Run | None = None
@@ -58,6 +58,7 @@ def _run_stage(original: Callable[..., Any], trainer: Any) -> Any:
     prefix = f"unstall/keys/{trainer.strategy.broadcast(os.urandom(8).hex())}"  # a store can outlive a restart
     guard = KeyGuard(trainer, torch.distributed.PrefixStore(prefix, store), store.timeout.total_seconds())
     outer, _run, failed = _run, _Run(guard, range(trainer.world_size)), True
+    bindings = [] if outer else replace_methods(_watched)
     try:
         result = original(trainer)
         guard.start_loop(training=False)
@@ -65,6 +66,8 @@ def _run_stage(original: Callable[..., Any], trainer: Any) -> Any:
         return result
     finally:
         _run = outer
+        for binding in bindings:
+            binding.undo()
         guard.roll_call.leave(failed)
 
 
@@ -147,25 +150,23 @@ def _logging_site() -> str:
 
 
 def _watched(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    keep_from_compiler(_watched, _before_collective)
+    keep_from_compiler(_watched, _before_collective, Traffic.note)
+    is_between_two = METHODS[name][0] == POINT_TO_POINT
 
     @functools.wraps(original)
     def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
-        run = _run
-        if run is None or run.in_collective or threading.get_ident() != run.thread:
-            return original(group, *args, **kwargs)
-        run.in_collective = True  # each of Lightning's two packages wraps it
-        try:
-            _before_collective(run, name, group, args)
-            return original(group, *args, **kwargs)
-        finally:
-            run.in_collective = False
+        if run := _run:
+            size = group.size()
+            if not is_between_two and threading.get_ident() == run.thread:
+                _before_collective(run, name, group, size, args)
+            if is_between_two or size < len(run.world):
+                run.guard.roll_call.traffic.note(group, name, args)
+        return original(group, *args, **kwargs)
 
     return collective
 
 
-def _before_collective(run: _Run, name: str, group: Any, args: tuple[Any, ...]) -> None:
-    size = group.size()
+def _before_collective(run: _Run, name: str, group: Any, size: int, args: tuple[Any, ...]) -> None:
     whole_world = size == len(run.world)
     if run.reducing is None or size == 1:
         if whole_world:
@@ -200,10 +201,6 @@ PATCH = Patch(
         Target(f"{CONNECTOR}.epoch_end_reached", _epoch_end_reached),
         Target(f"{CONNECTOR}._evaluation_epoch_end", _evaluation_epoch_end),
         Target(".trainer.call:_call_lightning_module_hook", _call_hook),
-        *(
-            Target(f"torch.distributed:ProcessGroup.{name}", substitute=functools.partial(_watched, name))
-            for name in _COLLECTIVES
-        ),
     ),
     upstream="https://github.com/Lightning-AI/pytorch-lightning/issues/20946",
     drop_when="Lightning matches logged values by key",
