@@ -5,6 +5,7 @@ import signal
 
 import pytest
 import torch
+import torchmetrics
 
 import unstall
 from lightning_api import pl
@@ -71,6 +72,29 @@ def epoch_with_a_bar(rank):
 
 def test_the_bar_no_longer_mixes_the_epochs_metrics_with_another_collective():
     assert results(epoch_with_a_bar, 2) == [[(102, 104), (6, 200)], [(104, 102), (6, 200)]]
+
+
+class ShowsNoMetrics(pl.callbacks.TQDMProgressBar):
+    def get_metrics(self, *args):
+        return {}
+
+
+class CountsAtEpochEnd(Toy):
+    def __init__(self):
+        super().__init__(lambda module, loss: module.log("count", module.count, on_step=False, on_epoch=True))
+        self.count = torchmetrics.SumMetric()
+
+    def on_train_epoch_end(self):
+        self.count.update(100.0)
+
+
+def epoch_with_a_bare_bar(rank):
+    unstall.apply(skip=WATCHERS)
+    return fit(CountsAtEpochEnd(), [ShowsNoMetrics()], steps=2, **GLOO).callback_metrics["count"].item()
+
+
+def test_a_bar_that_shows_no_metrics_does_not_have_them_reduced_early():
+    assert results(epoch_with_a_bare_bar, 2) == [200, 200]
 
 
 class SavesTogether(pl.Callback):

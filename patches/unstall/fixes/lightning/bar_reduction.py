@@ -4,6 +4,7 @@ other ranks reduce them later, so any collective of theirs in between pairs with
 Every rank now reads them where the bar does.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +13,15 @@ from unstall.fixes.lightning import LIGHTNING, SOURCE, step_vote
 
 
 def _on_train_epoch_end(original: Callable[..., None], bar: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-    if bar.refresh_rate > 0 and step_vote.spans_several_ranks(trainer):
+    if bar.refresh_rate > 0 and _reads_metrics(bar) and step_vote.spans_several_ranks(trainer):
         _ = trainer._logger_connector.metrics
     original(bar, trainer, *args, **kwargs)
+
+
+def _reads_metrics(bar: Any) -> bool:
+    """A subclass may show none. Calling it to find out would make each rank's loggers choose a version."""
+    code = getattr(inspect.unwrap(bar.get_metrics), "__code__", None)
+    return code is None or any(name.endswith("metrics") for name in code.co_names)
 
 
 PATCH = Patch(
