@@ -82,6 +82,8 @@ class SyncRecorder:
 
     def _counted(self, kind: str, waits: Callable[..., bool] = lambda *args, **kwargs: True) -> Callable[..., Any]:
         def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if self._inside_counted_call:
+                return original(*args, **kwargs)
             if waits(*args, **kwargs):
                 self._count(kind)
             self._inside_counted_call = True

@@ -16,9 +16,11 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+from unstall.device import responsive_sync
 from unstall.device.lazy_torch import torch
 from unstall.device.no_compile import keep_from_compiler
 from unstall.engine import Patch, Target
+from unstall.engine.binding import Binding, Slot
 from unstall.fixes.lightning import CONNECTOR, LIGHTNING, RUN_STAGE, step_vote
 from unstall.fixes.lightning._key_guard import KeyGuard
 from unstall.fixes.lightning._roll_call import Members
@@ -58,7 +60,7 @@ def _run_stage(original: Callable[..., Any], trainer: Any) -> Any:
     prefix = f"unstall/keys/{trainer.strategy.broadcast(os.urandom(8).hex())}"  # a store can outlive a restart
     guard = KeyGuard(trainer, torch.distributed.PrefixStore(prefix, store), store.timeout.total_seconds())
     outer, _run, failed = _run, _Run(guard, range(trainer.world_size)), True
-    bindings = [] if outer else replace_methods(_watched)
+    bindings = [] if outer else _bind_to_torch(trainer)
     try:
         result = original(trainer)
         guard.start_loop(training=False)
@@ -69,6 +71,14 @@ def _run_stage(original: Callable[..., Any], trainer: Any) -> Any:
         for binding in bindings:
             binding.undo()
         guard.roll_call.leave(failed)
+
+
+def _bind_to_torch(trainer: Any) -> list[Binding]:
+    bindings = replace_methods(_watched)
+    if trainer.strategy.root_device.type == "cuda" and responsive_sync.holds_the_gil():
+        keep_from_compiler(responsive_sync.synchronize)
+        bindings.append(Binding(Slot(torch.cuda, "synchronize"), Target("synchronize", responsive_sync.synchronize)))
+    return bindings
 
 
 def _guard_of(trainer: Any) -> KeyGuard | None:
