@@ -55,9 +55,11 @@ def earlier(report_dir: str, command: str) -> list[Attempt]:
 
 
 def without_progress(attempts: list[Attempt]) -> int:
-    """How many of the latest began at one step and saved nothing."""
+    """How many of the latest began at one step and saved nothing, or nothing that the job resumes from."""
     start = attempts[0].first_step if attempts else -1
-    streak = list(takewhile(lambda attempt: not attempt.saved and attempt.first_step in (start, -1), attempts))
+    streak = list(takewhile(lambda attempt: attempt.first_step in (start, -1), attempts))
+    if sum(attempt.saved for attempt in streak[1:]) < 2:  # one lost checkpoint may be bad luck
+        streak = list(takewhile(lambda attempt: not attempt.saved, streak))
     # One that failed before its first step shows no place, and much may have happened between two failures.
     while streak and streak[-1].first_step != start:
         streak.pop()
@@ -94,7 +96,7 @@ def is_hopeless(attempts: list[Attempt], settings: WatchSettings, submission: st
 def giving_up(settings: WatchSettings) -> str:
     return (
         f"unstall: giving up with status {GAVE_UP_STATUS}: {settings.give_up_after} attempts in a row failed without "
-        "saving a checkpoint. Fix the cause and submit the job again, or set UNSTALL_GIVE_UP_AFTER=0.\n"
+        "a new checkpoint to resume from. Fix the cause and submit the job again, or set UNSTALL_GIVE_UP_AFTER=0.\n"
     )
 
 

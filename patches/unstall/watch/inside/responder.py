@@ -2,11 +2,13 @@
 
 import faulthandler
 import os
+import re
 import signal
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from unstall.watch import stacks
@@ -24,10 +26,9 @@ class Responder:
         os.mkfifo(files.bell)
         self._bell = os.open(files.bell, os.O_RDWR)
         self._dump = os.open(files.dump, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        self._dumps_crashes = not faulthandler.is_enabled()  # if it is, its output is the user's
-        self._dumps_on_signal = signal.getsignal(DUMP_SIGNAL) == signal.SIG_DFL
-        if self._dumps_crashes:
-            faulthandler.enable(self._dump)
+        # A user's faulthandler has output of its own, and a JVM handles faults in its ordinary work.
+        self._dumps_crashes = not (faulthandler.is_enabled() or _is_handled(signal.SIGSEGV))
+        self._dumps_on_signal = signal.getsignal(DUMP_SIGNAL) == signal.SIG_DFL and not _is_handled(DUMP_SIGNAL)
         self.arm_signal()
         self._thread = threading.Thread(target=self._serve, name="unstall-responder", daemon=True)
         self._thread.start()
@@ -36,7 +37,10 @@ class Responder:
         return {"responder": self._thread.native_id if self._dumps_on_signal else None}
 
     def arm_signal(self) -> None:
-        """For a rank whose GIL is held, so that the thread cannot answer."""
+        """They give the stacks of a rank that crashes or whose GIL is held. Lightning's teardown disarms them."""
+        if self._dumps_crashes and not _is_handled(signal.SIGSEGV):
+            faulthandler.disable()
+            faulthandler.enable(self._dump)
         if self._dumps_on_signal:
             faulthandler.unregister(DUMP_SIGNAL)
             faulthandler.register(DUMP_SIGNAL, self._dump)
@@ -69,6 +73,12 @@ class Responder:
         except RuntimeError as error:
             answer["device"] = {"fault": str(error)}  # type: ignore[assignment]
         write_json(self._files.answer, answer)
+
+
+def _is_handled(number: int) -> bool:
+    """`signal.getsignal` does not see the handlers of native code."""
+    caught = re.search(rb"^SigCgt:\s*(\w+)", Path("/proc/self/status").read_bytes(), re.MULTILINE)
+    return bool(caught and int(caught[1], 16) >> (number - 1) & 1)
 
 
 def _exit(status: int) -> None:
