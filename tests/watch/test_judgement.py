@@ -195,3 +195,53 @@ def test_in_a_circle_of_waits_the_rank_with_the_odd_call_is_blamed(callers, susp
         if each.rank in callers:
             with_last_call(each, name, pair, "ALLREDUCE", "3 float32")
     assert verdict(snapshots)[1] == suspects
+
+
+@pytest.mark.parametrize(("went_past", "suspects"), [(True, [2]), (False, [])])
+def test_an_odd_call_is_blamed_once_its_peer_has_run_on_to_a_later_one(went_past, suspects):
+    """Every host has issued the world's last collective, which rank 2 did after its odd call, or before."""
+    snapshots = in_one_group([snapshot(rank, 4) for rank in range(4)])
+    for each in snapshots:
+        each.histories[f"data{each.rank % 2}"] = history(range(each.rank % 2, 4, 2), 5000)
+    odd = snapshots[2]
+    with_last_call(odd, "data0", range(0, 4, 2), "ALLREDUCE", "3 float32")
+    for name, last_turn in (("0", 5000), ("data0", 4999 if went_past else 5001)):
+        earlier = range(len(odd.histories[name].calls) - 1)
+        odd.histories[name] = odd.histories[name]._replace(turns=(*earlier, last_turn))
+    assert verdict(unpack(json.loads(json.dumps(pack(snapshots)))))[1] == suspects
+
+
+@pytest.mark.parametrize(("fault", "kind"), [("exit", "missing_rank"), ("size", "size_mismatch")])
+def test_a_proven_fault_is_not_put_on_a_rank_that_happens_to_be_loading(fault, kind):
+    loading = (Frame("fetch", "torch/utils/data/_utils/fetch.py", 32), *WORKS)
+    snapshots = [snapshot(rank, 4, WAITS if rank else loading) for rank in range(4)]
+    if fault == "exit":
+        in_one_group(snapshots, behind=[0, 2])
+        snapshots[2].dead_for = 0.5
+        snapshots[2].error = {"types": ["SystemExit"], "message": "the loss is NaN"}
+    else:
+        for each in snapshots[1:]:
+            with_last_call(each, "three", range(1, 4), "ALLREDUCE", "5 float32" if each.rank == 2 else "3 float32")
+    assert verdict(snapshots) == (kind, [2])
+
+
+@pytest.mark.parametrize("needs_its_peer", [False, True])
+def test_after_training_a_peers_error_ends_only_a_rank_that_needs_that_peer(needs_its_peer):
+    snapshots = [snapshot(rank, 2, phase=Phase.OUTSIDE) for rank in range(2)]
+    in_one_group(snapshots, behind=[1] * needs_its_peer)
+    snapshots[1].dead_for, snapshots[1].fields[record.ERROR] = 0.5, record.Error.DECISIVE
+    snapshots[1].error = {
+        "types": ["KeyError", "Exception"],
+        "message": "run",
+        "is_symptom": False,
+        "phase": Phase.OUTSIDE,
+    }
+    assert judged(snapshots).should_end == needs_its_peer
+
+
+def test_there_is_no_limit_for_a_ranks_own_code_while_the_others_wait_to_save():
+    barrier = (Frame("barrier", "torch/distributed/distributed_c10d.py", 3703), *WORKS)
+    snapshots = [snapshot(0, 2, WORKS, Phase.OUTSIDE), snapshot(1, 2, barrier, Phase.CHECKPOINT)]
+    for each in in_one_group(snapshots, behind=[0]):
+        each.quiet, each.fields[record.RUNS_DONE] = 10**6, 1
+    assert not judged(snapshots).should_report

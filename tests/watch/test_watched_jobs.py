@@ -42,14 +42,49 @@ def test_a_stuck_worker_is_named_and_ended(tmp_path):
     assert (again.verdict.kind.value, again.suspect_ranks) == job.verdict
 
 
-def test_by_default_it_only_reports_and_withdraws_when_the_job_moves_on(tmp_path):
-    job = watch("PassingStall", tmp_path, on_stall=None)
+@pytest.mark.parametrize(("name", "suspects"), [("PassingStall", [1]), ("SlowTeardown", [])])
+def test_by_default_it_only_reports_and_withdraws_when_the_job_moves_on(tmp_path, name, suspects):
+    job = watch(name, tmp_path, on_stall=None, limits={"teardown": watched_jobs.LIMIT})
     assert job.statuses == [0, 0, 0], job.output
     deadline = time.monotonic() + 20  # the monitor may see the last steps only after the ranks have gone
     while reports_under(tmp_path) and time.monotonic() < deadline:
         time.sleep(0.05)
     (kept,) = tmp_path.glob("reports/*/re*.json")
-    assert (kept.name, json.loads(kept.read_text())["suspect_ranks"]) == ("recovered.json", [1])
+    assert (kept.name, json.loads(kept.read_text())["suspect_ranks"]) == ("recovered.json", suspects)
+
+
+def test_a_passing_stall_in_validation_does_not_hide_the_next_fault(tmp_path):
+    job = watch("SlowValidationThenAKill", tmp_path, on_stall=None, limits={"validation": watched_jobs.LIMIT})
+    assert job.verdict == ("rank_crashed_first", [2])
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict"),
+    [
+        ("SavesAfterItsError", ("rank_crashed_first", [1])),
+        ("KilledAfterTheRun", ("missing_rank", [1])),
+        ("MonitoredBarrier", ("missing_rank", [1])),
+        ("OddModelOnRankZero", ("size_mismatch", [0])),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_job_that_cannot_go_on_ends_without_waiting_for_a_limit(tmp_path, name, verdict):
+    job = watch(name, tmp_path, stall_after=1000)
+    assert job.verdict == verdict
+    assert all(job.statuses)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "line"),
+    [
+        ("AnotherThreadHoldsTheGil", "missing_rank", "the line that holds the GIL"),
+        ("CrashesInItsSecondRun", "rank_crashed_first", "the line that crashes"),
+    ],
+)
+def test_a_rank_that_cannot_answer_is_traced_to_its_line(tmp_path, name, kind, line):
+    job = watch(name, tmp_path)
+    assert job.verdict == (kind, [1])
+    assert line_of(line) in job.output.partition("Where:")[2].splitlines()[0]
 
 
 def test_a_rank_that_runs_out_of_data_is_named_with_the_step(tmp_path):
@@ -80,10 +115,13 @@ def test_a_size_mismatch_gives_both_sizes_and_the_line_without_waiting_for_the_l
         assert part in job.reports[0]["summary"]
 
 
-def test_a_guards_error_gets_a_verdict(tmp_path):
-    job = watch("ExtraKey", tmp_path, stall_after=1000)
+@pytest.mark.parametrize(
+    ("name", "key"), [("ExtraKey", "'rare_class_accuracy'"), ("SkippedKeyBeforeADeviceSync", "'accuracy'")]
+)
+def test_a_guards_error_gets_a_verdict(tmp_path, name, key):
+    job = watch(name, tmp_path, stall_after=1000)
     assert job.verdict == ("rank_divergent_logging", [1])
-    assert "rare_class_accuracy" in job.reports[0]["summary"]
+    assert key in job.reports[0]["summary"]
 
 
 def test_a_collective_on_one_rank_after_training_blames_that_rank(tmp_path):
@@ -120,6 +158,13 @@ def run_script(folder, plain_environment, code, *flags, **variables):
 def test_a_rank_that_dies_before_it_reaches_the_trainer_is_noticed(tmp_path, plain_environment):
     job = run_script(tmp_path, plain_environment, "watched_jobs.fit('DiesBeforeTheTrainer', 2)", "--on-stall", "exit")
     assert job.returncode and [r["suspect_ranks"] for r in reports_under(tmp_path / "unstall_reports")] == [[1]]
+
+
+def test_a_rank_that_is_still_starting_is_not_left_waiting_for_a_dead_one(tmp_path, plain_environment):
+    late = "import os, time; os.environ.get('LOCAL_RANK') == '1' and time.sleep(1000)"
+    job = run_script(tmp_path, plain_environment, f"{late}; watched_jobs.fit('NoDataset', 2)")
+    assert "FileNotFoundError: no dataset" in job.stderr
+    assert ends(int((tmp_path / "child.pid").read_text()))
 
 
 def test_unstall_run_blames_the_line_notices_a_recurrence_and_gives_up(tmp_path, plain_environment):

@@ -3,18 +3,23 @@
 python watched_jobs.py NAME        Lightning then starts the other ranks itself
 """
 
+import ctypes
 import json
 import os
+import signal
 import sys
+import threading
 import time
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+import nullgpu
 import unstall
-from lightning_api import LightningModule, OnExceptionCheckpoint, Trainer, pl
+from lightning_api import LightningModule, OnExceptionCheckpoint, Trainer
 from ranks import launch
 
 LIMIT = 3
@@ -34,9 +39,14 @@ class Rows(IterableDataset):
 
 
 class Healthy(LightningModule):
+    accelerator = "cpu"
+
     def __init__(self):
         super().__init__()
         self.layer = torch.nn.Linear(4, 1)
+
+    def run(self, trainer):
+        trainer.fit(self)
 
     def during_step(self, step):
         pass
@@ -87,8 +97,8 @@ class SlowToPickle:
 
 class PassingStall(Healthy):
     def during_step(self, step):
-        while self.is_at(1) and not list(Path("reports").glob("*/report.json")):
-            time.sleep(0.1)
+        if self.is_at(1):
+            wait_for("report.json")
 
 
 class MissingRank(Healthy):
@@ -154,10 +164,118 @@ class DiesBeforeTheTrainer(Healthy):
             raise MemoryError("the model does not fit")
 
 
+class NoDataset(Healthy):
+    def prepare_data(self):
+        Path("child.pid").write_text(str(self.trainer.strategy.launcher.procs[0].pid))
+        raise FileNotFoundError("no dataset")
+
+
+class SavesAfterItsError(Healthy):
+    def during_step(self, step):
+        if self.is_at(1):
+            raise ValueError("label 17 is out of range")
+
+    def run(self, trainer):
+        try:
+            trainer.fit(self)
+        finally:
+            trainer.save_checkpoint("last.ckpt")
+            trainer.strategy.barrier()  # as saving does by itself from Lightning 2.1
+
+
+class SlowValidationThenAKill(Healthy):
+    def val_dataloader(self):
+        return DataLoader(Rows(3))
+
+    def validation_step(self, batch, step):
+        if self.trainer.sanity_checking:
+            return
+        if self.global_rank == 0 and step < 2:
+            wait_for(["report.json", "recovered.json"][step])
+        if (self.global_rank, step) == (2, 2):
+            os.kill(os.getpid(), signal.SIGKILL)
+        self.trainer.strategy.barrier()
+
+
+class SlowTeardown(Healthy):
+    def teardown(self, stage):
+        if self.global_rank == 0:
+            wait_for("report.json")
+
+
+class KilledAfterTheRun(Healthy):
+    accelerator = "gpu"  # on gloo, the others would fail by themselves
+
+    def run(self, trainer):
+        trainer.fit(self)
+        nullgpu.set_grace(1)
+        if self.global_rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        torch.distributed.barrier()
+
+
+class SkippedKeyBeforeADeviceSync(Healthy):
+    accelerator = "gpu"
+
+    def during_step(self, step):
+        if step == FAULT_STEP:
+            nullgpu.set_grace(0.1)  # the hosts run on past the reduction, as on a GPU
+        if not self.is_at(1):
+            self.log("accuracy", 1.0, sync_dist=True)
+        torch.cuda.synchronize()
+
+
+class CrashesInItsSecondRun(Healthy):
+    def run(self, trainer):
+        trainer.validate(self, DataLoader(Rows(1)), verbose=False)
+        trainer.fit(self)
+
+    def validation_step(self, batch, step):
+        pass
+
+    def during_step(self, step):
+        if self.is_at(1):
+            ctypes.string_at(0)  # the line that crashes
+
+
+class MonitoredBarrier(MissingRank):
+    def during_step(self, step):
+        super().during_step(step)
+        if step == FAULT_STEP:
+            torch.distributed.monitored_barrier(timeout=timedelta(seconds=2), wait_all_ranks=True)
+
+
+class OddModelOnRankZero(Healthy):
+    def setup(self, stage):
+        self.head = torch.nn.Linear(4, 10 if self.global_rank else 9)
+
+
+class AnotherThreadHoldsTheGil(Healthy):
+    def during_step(self, step):
+        if self.is_at(1):
+            threading.Thread(target=self.upload, args=[threading.get_ident()], daemon=True).start()
+        while self.is_at(0) and not Path("holding").exists():
+            time.sleep(0.05)
+        torch.distributed.barrier()
+
+    def upload(self, trains):
+        while sys._current_frames()[trains].f_code.co_name != "barrier":
+            time.sleep(0.05)
+        time.sleep(0.2)
+        Path("holding").touch()
+        while True:
+            sum(range(10**15))  # the line that holds the GIL
+
+
+def wait_for(report):
+    while not list(Path("reports").glob(f"*/{report}")):
+        time.sleep(0.1)
+
+
 def fit(name, ranks=3):
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_model_summary", "enable_progress_bar"), False)
-    strategy = pl.strategies.DDPStrategy(process_group_backend="gloo")
-    Trainer(accelerator="cpu", devices=ranks, strategy=strategy, max_epochs=1, **quiet).fit(globals()[name]())
+    job = globals()[name]()
+    job.run(Trainer(accelerator=job.accelerator, devices=ranks, strategy="ddp", max_epochs=1, **quiet))
 
 
 def _rank(rank, name, folder, settings):

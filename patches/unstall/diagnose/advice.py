@@ -82,7 +82,8 @@ _FOR_KIND = {
 _WHEN_RECORDED = {
     Kind.RANK_CRASHED_FIRST: ["Fix that failure. Errors on other ranks follow from it."],
     Kind.MISSING_RANK: [
-        "Start from that rank's stack and its node. If its work is only slow, raise the limit with --stall-after."
+        "Start from that rank's stack and its node. If its work is only slow, raise the limit: --stall-after for a "
+        "step, --limit PHASE=SECONDS for the rest."
     ],
     Kind.DEVICE_STALL_CAUSE_UNKNOWN: [
         "Check dmesg on every node for Xid errors, and the fabric's counters. Run with NCCL_DEBUG=WARN, and run "

@@ -108,6 +108,7 @@ class Collective:
     group_rank: int | None = None
     call_site: tuple[Frame, ...] = ()
     witnesses: int | None = None  # ranks outside this collective that have made the very same call, if known
+    overtaken: bool = False  # a member that has not issued it has issued one that comes later
 
 
 @dataclass(frozen=True, slots=True)

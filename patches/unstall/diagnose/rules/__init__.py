@@ -9,6 +9,7 @@ _RULES = (
     recorded.stopped_by_a_guard,
     own_faults.preempted,
     recorded.uneven_batches,
+    recorded.proven_fault,
     own_faults.still_working,
     disagreements.divergent_logging,
     disagreements.operations_differ,

@@ -95,6 +95,12 @@ class Case:
         return found
 
     @cached_property
+    def deserters(self) -> list[Process]:
+        """Ranks that the watchdog saw exit or leave the trainer, short of a collective that others wait in."""
+        gone = (p for p in self.processes if p.condition is Condition.GONE or (p.condition and p.saw(Sign.ABSENT)))
+        return [process for process in gone if process.rank in self.behind and not self.waits(process)]
+
+    @cached_property
     def waiting_in_a_circle(self) -> list[int]:
         try:
             TopologicalSorter({rank: [p.rank for p in waiters] for rank, (_, waiters) in self.behind.items()}).prepare()

@@ -2,7 +2,7 @@
 
 from unstall.diagnose.evidence import Condition, Phase, Process, Sign
 from unstall.diagnose.rules.case import Case, stack_source
-from unstall.diagnose.rules.disagreements import describe
+from unstall.diagnose.rules.disagreements import describe, divergent_logging, operations_differ, sizes_differ
 from unstall.diagnose.verdict import Confidence, Kind, Verdict, names
 
 _HOW = {
@@ -30,6 +30,14 @@ def uneven_batches(case: Case) -> Verdict | None:
     return Verdict(Kind.MISSING_RANK, Confidence.HIGH, summary, suspects, [event.source], ["uneven_batches"])
 
 
+def proven_fault(case: Case) -> Verdict | None:
+    """These are judged at once, when a rank that is loading or saving may be doing no more than its usual work."""
+    if not case.is_recorded:
+        return None
+    mismatch = divergent_logging(case) or operations_differ(case) or sizes_differ(case)
+    return mismatch or ((lone_collective(case) or held_up(case)) if case.deserters else None)
+
+
 def lone_collective(case: Case) -> Verdict | None:
     """One side started a collective that the other side has no reason to join, so waiting longer cannot help."""
     if not case.is_recorded:
@@ -46,9 +54,12 @@ def lone_collective(case: Case) -> Verdict | None:
 
 
 def odd_one_in_a_circle(case: Case) -> Verdict | None:
-    """The ranks wait for each other, and just one has made a call that no other has, or left out one that all have."""
-    circle, world = case.waiting_in_a_circle, len(case.processes)
-    if not circle or not case.is_recorded or world < 3 or len(case.waiting) < world:
+    """The ranks wait for each other, and just one has made a call that no other has, or left out one that all have.
+
+    Where hosts run ahead there is no circle in the records, but a member has gone past a call without making it.
+    """
+    world = len(case.processes)
+    if not case.is_recorded or world < 3 or len(case.waiting) < world:
         return None
     odd = []
     for group in case.groups:
@@ -64,7 +75,7 @@ def odd_one_in_a_circle(case: Case) -> Verdict | None:
             and collective.witnesses == world - len(group.entries) - 1
         ):
             odd.append((case.by_rank[absent.pop()], collective, "went past {}, a call that every other rank has made"))
-    if len(odd) != 1 or odd[0][0].rank not in circle:
+    if len(odd) != 1 or not (odd[0][1].overtaken or odd[0][0].rank in case.waiting_in_a_circle):
         return None
     process, collective, what = odd[0]
     summary = f"The ranks wait for each other, and {process.name} {what.format(describe(collective))}."
@@ -82,6 +93,7 @@ def held_up(case: Case) -> Verdict | None:
     roots = [process for process in case.processes if process.condition in _HOW]
     suspects = [process for process in roots if process.condition is Condition.STOPPED]
     suspects += [p for p in roots if p.condition is not Condition.STOPPED and p.rank in case.behind and case.waiting]
+    suspects = [process for process in case.deserters if process.condition in _HOW] or suspects
     confidence = Confidence.HIGH
     if not suspects:
         # Some collectives start in C++, such as torch.compile's. Their waits show only in the stacks.

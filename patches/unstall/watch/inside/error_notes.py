@@ -7,7 +7,7 @@ from unstall.errors import RanksDisagree
 from unstall.watch.stacks import frames_of_traceback
 
 _COMMUNICATION = re.compile(
-    r"gloo/transport|\bNCCL (?:[Ee]rror|communicator)|\bnccl\w+Error|WorkNCCL|\[c10d\]|TCPStore"
+    r"gloo/transport|\bNCCL (?:[Ee]rror|communicator)|\bnccl\w+Error|WorkNCCL|\[c10d\]|TCPStore|monitoredBarrier"
 )
 # An object store's client says these too, so they count only if they come from torch or from us.
 _ANY_SOCKET = re.compile(

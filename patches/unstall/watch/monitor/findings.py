@@ -6,7 +6,7 @@ import signal
 from unstall.diagnose import evidence as model
 from unstall.diagnose.evidence import Collective, Condition, Event, Evidence, Position, Process, Sign, Source, Stack
 from unstall.diagnose.rules.activity import State, activity_of, is_users
-from unstall.diagnose.verdict import rank_ranges
+from unstall.diagnose.verdict import Kind, rank_ranges
 from unstall.watch import record
 from unstall.watch.monitor import histories
 from unstall.watch.monitor.histories import Snag
@@ -18,6 +18,7 @@ _PHASES: dict[Phase, model.Phase] = {
 }
 # By how much one death must precede the others to count as their cause. Other nodes' answers arrive with a delay.
 _LEAD_ON_A_NODE, _LEAD_ACROSS_NODES = 0.05, 2.0
+_UNEQUAL_MODELS = re.compile("of the same param in process 0|DDP expects same model across all ranks")
 
 
 def evidence_from(snapshots: list[Snapshot]) -> Evidence:
@@ -31,6 +32,7 @@ def evidence_from(snapshots: list[Snapshot]) -> Evidence:
         _add_snag(snag, snapshots, by_rank, evidence)
     in_a_mismatch = {rank for snag in snags if snag.is_mismatch for rank in snag.issued}
     killed = first_killed(snapshots)
+    _explain_unequal_models(snapshots)
     for snapshot in snapshots:
         process = by_rank[snapshot.rank]
         process.condition = _condition(snapshot, process)
@@ -65,6 +67,19 @@ def first_killed(snapshots: list[Snapshot]) -> Snapshot | None:
     return first
 
 
+def _explain_unequal_models(snapshots: list[Snapshot]) -> None:
+    """DDP compares each model with rank 0's and raises on the other side, though rank 0's may be the odd one."""
+    errors = {s.rank: s.error for s in snapshots if s.error and _UNEQUAL_MODELS.search(s.error["message"])}
+    shapes = {error["message"].partition("params[")[2] for error in errors.values()}
+    world, suspects = snapshots[0].world, []
+    if len(snapshots) == world and 2 * len(errors) < world:
+        suspects = list(errors)
+    elif len(snapshots) == world < 2 * len(errors) and len(shapes) == 1:
+        suspects = sorted(set(range(world)) - errors.keys())
+    for error in errors.values():
+        error |= {"kind": Kind.SIZE_MISMATCH.value, "suspects": suspects}
+
+
 def _source(snapshot: Snapshot, text: str) -> Source:
     return Source(f"rank {snapshot.rank}", 0, " ".join(text.split()))
 
@@ -81,6 +96,7 @@ def _add_snag(snag: Snag, snapshots: list[Snapshot], by_rank: dict[int, Process]
     evidence.groups[snag.group] = list(snag.members)
     group = f"group {snag.group.partition('@')[0]} (ranks {rank_ranges(evidence.groups[snag.group], most=4)})"
     witnesses = histories.witnesses(snag, snapshots)
+    overtaken = bool(witnesses) and histories.is_overtaken(snag, snapshots)
     for rank, issued in snag.issued.items():
         source = Source(f"rank {rank}", 0, f"has issued {issued:,} collectives in {group}")
         by_rank[rank].positions.append(Position(snag.group, issued, source))
@@ -90,7 +106,14 @@ def _add_snag(snag: Snag, snapshots: list[Snapshot], by_rank: dict[int, Process]
         source = Source(f"rank {rank}", 0, text + (f", from {site[-1].file}:{site[-1].line}" if site else ""))
         by_rank[rank].collectives.append(
             Collective(
-                snag.group, snag.sequence, operation, source, size, call_site=site, witnesses=witnesses.get(call)
+                snag.group,
+                snag.sequence,
+                operation,
+                source,
+                size,
+                call_site=site,
+                witnesses=witnesses.get(call),
+                overtaken=overtaken,
             )
         )
 

@@ -1,5 +1,6 @@
 """Compares the ranks' recent collectives, group by group."""
 
+from bisect import bisect
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
@@ -61,6 +62,22 @@ def witnesses(snag: Snag, snapshots: list[Snapshot]) -> dict[Call | None, int]:
     sides = set(snag.calls.values())
     counts = alike if snag.is_mismatch and any(alike[side] for side in sides) else anywhere
     return {side: counts[side] for side in sides}  # type: ignore[index]
+
+
+def is_overtaken(snag: Snag, snapshots: list[Snapshot]) -> bool:
+    """Whether a member that has not issued it has issued a collective that a caller made afterwards."""
+    callers = [snapshot for snapshot in snapshots if snapshot.rank in snag.calls]
+    own = callers[0].histories[snag.group]
+    if snag.is_mismatch or not 0 <= snag.sequence - own.first < len(own.turns):
+        return False
+    turn = own.turns[snag.sequence - own.first]
+    return any(
+        absent.histories[name].issued >= history.first + later
+        for name, history in callers[0].histories.items()
+        if ">" not in name and (later := bisect(history.turns, turn)) < len(history.turns)  # sends pair in any order
+        for absent in snapshots
+        if absent.rank in snag.issued and absent.rank not in snag.calls and name in absent.histories
+    )
 
 
 def _by_group(snapshots: list[Snapshot]) -> dict[str, dict[int, History]]:

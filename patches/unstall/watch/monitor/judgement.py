@@ -81,8 +81,8 @@ def judge(snapshots: list[Snapshot], limits: Limits, may_end: bool, doubt: Doubt
     all_wait = bool(living) and all(process.condition is Condition.WAITING for _, process in living)
     is_deadlock = all_wait and quiet >= proof and _cannot_go_on(report, seen)
 
-    # Let a rank finish unwinding, saving or exporting first.
-    lost = [snapshot for snapshot in broken if snapshot.is_dead or snapshot.is_exiting or not snapshot.raised]
+    # Let a rank finish unwinding, saving or exporting first, unless it needs the others for that.
+    lost = [s for s in broken if s.is_dead or s.is_exiting or not s.raised or (s.calls_peers and quiet >= proof)]
     is_needed = any(_outlasts_a_failure(snapshot, process) for snapshot, process in living)
     is_stranded = bool(lost) and not is_needed and any(not snapshot.raised for snapshot, _ in living)
     # Ending a job whose rank has raised is not a policy for stalls: without a launcher, nothing else would.
@@ -118,7 +118,9 @@ def _cannot_go_on(report: Report, seen: _Seen) -> bool:
 
 
 def _outlasts_a_failure(snapshot: Snapshot, process: Process) -> bool:
-    if process.condition in _WORKING and snapshot.phase in (Phase.TEARDOWN, Phase.OUTSIDE) and not snapshot.raised:
+    needs_nobody = not (process.pending() or snapshot.device_lags or _is_in_a_collective(process))
+    is_working = process.condition in _WORKING or needs_nobody  # alone, it may well be waiting for its own GPU
+    if is_working and snapshot.phase in (Phase.TEARDOWN, Phase.OUTSIDE) and not snapshot.raised:
         return True
     # A save copies from the GPU, so it looks like a wait although the GPU is keeping up.
     is_copying = snapshot.device.get("busy") is False and not snapshot.raised and not _is_in_a_collective(process)
@@ -129,8 +131,8 @@ def _limit(living: _Seen, limits: Limits) -> Limit:
     """That of the ranks which are furthest behind, since the others wait for them wherever they have got to."""
     if not living or any(_DEBUGGER.search(frame.file) for s, _ in living for frame in s.stack[:12]):
         return NEVER
-    last_place = min(_place(snapshot) for snapshot, _ in living)
-    laggards = [(snapshot, process) for snapshot, process in living if _place(snapshot) == last_place]
+    last_place = min(_place(*pair) for pair in living)
+    laggards = [(snapshot, process) for snapshot, process in living if _place(snapshot, process) == last_place]
     if any(process.condition in _WORKING for _, process in laggards):
         laggards = [(snapshot, process) for snapshot, process in laggards if not _is_in_a_collective(process)]
     phases = {phase for pair in laggards for phase in _phases(*pair)}
@@ -144,9 +146,10 @@ def _is_in_a_collective(process: Process) -> bool:
     return process.condition is Condition.WAITING and bool(activity and activity.state is State.IN_COLLECTIVE)
 
 
-def _place(snapshot: Snapshot) -> tuple[int, ...]:
+def _place(snapshot: Snapshot, process: Process) -> tuple[int, ...]:
     fields = snapshot.fields
-    has_left = snapshot.phase in (Phase.TEARDOWN, Phase.OUTSIDE)
+    waits_to_save = fields[record.RUNS_DONE] == fields[record.RUNS_BEGUN] and _is_in_a_collective(process)
+    has_left = snapshot.phase in (Phase.TEARDOWN, Phase.OUTSIDE) or waits_to_save
     return fields[record.RUNS_BEGUN], has_left, fields[record.EPOCHS_DONE], snapshot.batches_done
 
 

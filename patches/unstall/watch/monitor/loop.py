@@ -60,7 +60,9 @@ class Monitor:
             node.tick(_TICK if node.living else 0)
         if self._has_failed and self._settings.on_stall == "exit":
             node.end_leftovers()
-        elif self._exchange and not self._has_failed and self._reported_at is None:
+        elif self._has_failed:
+            node.end_latecomers()
+        elif self._exchange and self._reported_at is None:
             self._exchange.tidy()
 
     def _confer(self) -> Ruling | None:
@@ -109,7 +111,7 @@ class Monitor:
         node = self._node
         if node.stillest_since > self._last_move and not self._has_failed:
             self._last_move, self._not_before, self._doubt = node.stillest_since, 0.0, Doubt()
-        if all(rank.fields[record.PHASE] == Phase.OUTSIDE for rank in node.living):
+        if all(rank.fields[record.PHASE] == Phase.OUTSIDE for rank in node.living) and not self._troubles:
             return False
         is_still = node.quiet >= _SETTLED and node.now - node.stillest_since >= node.limits.first_look()
         return node.now >= self._not_before and (self._has_failed or is_still)
@@ -166,7 +168,7 @@ class Monitor:
         self._doubt = Doubt(*ruling.doubt)
         self._has_failed = ruling.has_failed or bool(ruling.status)
         if ruling.has_reported and self._reported_at is None:
-            self._reported_at = {rank.number: _progress(rank) for rank in node.ranks}
+            self._reported_at = {rank.number: rank.fields[record.MARKS] for rank in node.ranks}
         judged = {number for number, *_ in self._troubles}
         for rank in node.ranks:
             if rank.number in judged and rank.fields[record.ERROR] == Error.DECISIVE:
@@ -176,15 +178,17 @@ class Monitor:
 
     def _notice_recovery(self) -> None:
         before = self._reported_at
-        if before is None or self._current_troubles():
+        ranks = self._node.ranks
+        if before is None or self._current_troubles() or any(rank.fields[record.ERROR] for rank in ranks):
             return
-        if all(_progress(rank) > before.get(rank.number, -1) for rank in self._node.ranks):
+        still = [rank for rank in ranks if rank.fields[record.MARKS] <= before.get(rank.number, -1)]
+        if len(still) < len(ranks) and all(map(_has_finished, still)):
             self._reported_at, self._has_failed = None, False
             self._announcer.recovery()
 
 
-def _progress(rank: Rank) -> int:
-    return rank.fields[record.BATCHES_DONE] + rank.fields[record.RUNS_DONE]
+def _has_finished(rank: Rank) -> bool:
+    return bool(rank.fields[record.LEAVING]) or rank.fields[record.PHASE] == Phase.OUTSIDE
 
 
 def _stage(snapshots: list[Snapshot]) -> str:

@@ -122,6 +122,15 @@ class Node:
             if not processes.frees_shared_memory(process):
                 processes.kill(process)
 
+    def end_latecomers(self) -> None:
+        """Ranks that Lightning started, and that would wait for the dead ones once they reach the trainer."""
+        started = {pid for rank in self._ranks.values() for pid in rank.about["children"]}
+        started -= {rank.process.pid for rank in self._ranks.values()}
+        latecomers = {process for process in self._family if process.pid in started}
+        for process in latecomers | processes.descendants(latecomers):
+            if not processes.frees_shared_memory(process):
+                processes.kill(process)
+
     def _discover(self) -> None:
         expected = max((rank.about["devices"] for rank in self._ranks.values()), default=1)
         if len(self._ranks) < expected or not self.living:

@@ -122,11 +122,15 @@ class Rank:
             threads = stacks.threads_in_dump(
                 dump[crash.start() :] if crash else dump[self._dump_read :] * self.is_alive
             )
-        frames = _training_stack(threads, about["thread"])
+        frames = stacks.of_training(threads, about["thread"])
+        calls_peers = self.is_alive and stacks.is_in_a_collective(frames)
+        if self.is_alive and not answer:
+            frames = stacks.of_the_gils_holder(threads, frames, _statement) or frames
         if error and ("Exception" in error["types"] or not frames):
             frames = error["frames"]
         snapshot = Snapshot(self.number, about["world"], about["host"], monitor, fields, now - self.moved_at)
         snapshot.is_stopped, snapshot.answered = self.is_stopped, self.is_alive and self.has_begun_to_answer()
+        snapshot.calls_peers = calls_peers
         snapshot.dead_for = None if self.died_at is None else now - self.died_at
         snapshot.status, snapshot.crash = self._exit_status(), crash[1] if crash else ""
         snapshot.crashed_in_python = any(thread.get("is_current") and thread["frames"] for thread in threads)
@@ -137,7 +141,7 @@ class Rank:
         snapshot.threads = {t["name"] or f"thread {n}": _frames(t["frames"]) for n, t in enumerate(threads, 1)}
         if frames:
             snapshot.in_our_code = frames[0][1].startswith(OUR_FOLDER)
-            snapshot.statement = (_SOURCES(lambda: linecache.getline(*frames[0][1:])) or "").strip()[:200]
+            snapshot.statement = _statement(frames)
             # A wrapper that has passed the call on to torch is waiting like any other rank.
             is_ours = frames[0][1].startswith(OUR_FOLDER + "fixes") and "original(" not in snapshot.statement
             snapshot.in_a_guard = is_ours and not error
@@ -163,16 +167,17 @@ class Rank:
         self._read_catalog()
         channels, by_channel = self._catalog["channel"], defaultdict(list)
         entries = [entry for entry in entries if entry.channel in channels]
-        for entry in entries:
+        for turn, entry in enumerate(entries):
             # Whatever the device has finished, it has agreed on. One such batch stays, for comparison.
             if entry.batch >= snapshot.fields[record.DEVICE_DONE] and entry.sequence <= issued[entry.channel]:
-                by_channel[entry.channel].append(entry)
+                by_channel[entry.channel].append((turn, entry))
         for number, channel in channels.items():
-            kept = sorted(by_channel[number], key=lambda entry: entry.sequence)[-_LONGEST_HISTORY:]
+            kept = sorted(by_channel[number], key=lambda pair: pair[1].sequence)[-_LONGEST_HISTORY:]
             first = issued[number] + 1 - len(kept)
-            if [entry.sequence for entry in kept] != list(range(first, first + len(kept))):  # read while it was written
+            if [entry.sequence for _, entry in kept] != list(range(first, first + len(kept))):  # read mid-write
                 kept, first = [], issued[number] + 1
-            history = History(members_of(channel["members"]), issued[number], first, tuple(map(self._call, kept)))
+            calls, turns = tuple(self._call(entry) for _, entry in kept), tuple(turn for turn, _ in kept)
+            history = History(members_of(channel["members"]), issued[number], first, calls, turns)
             snapshot.histories[channel["name"]] = history
         for entry in entries[-4:]:
             made, group = self._call(entry), channels[entry.channel]["name"].partition("@")[0]
@@ -197,15 +202,5 @@ def _frames(frames: stacks.Frames) -> Frames:
     return shared(tuple(kept))
 
 
-def _training_stack(threads: list[dict[str, Any]], trains: int) -> stacks.Frames:
-    frames: stacks.Frames = next((thread["frames"] for thread in threads if thread["id"] == trains), [])
-    if frames and "/torch/autograd/" in frames[0][1]:
-        # On a GPU, backward runs in a thread of torch's own, which Python did not start.
-        for thread in threads:
-            if (
-                thread["id"] != trains
-                and thread["frames"]
-                and thread["frames"][-1][0] not in ("_bootstrap", "<module>")
-            ):
-                return thread["frames"] + frames
-    return frames
+def _statement(frames: stacks.Frames) -> str:
+    return (_SOURCES(lambda: linecache.getline(*frames[0][1:])) or "").strip()[:200]

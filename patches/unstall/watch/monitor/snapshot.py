@@ -35,13 +35,14 @@ class History(NamedTuple):
     issued: int
     first: int  # the sequence number of calls[0]
     calls: tuple[Call, ...]
+    turns: tuple[int, ...] = ()  # each call's place among all that the rank has made; dropped in a large job
 
     def at(self, sequence: int) -> Call | None:
         return self.calls[sequence - self.first] if 0 <= sequence - self.first < len(self.calls) else None
 
     def between(self, first: int, last: int) -> "History":
         first = max(first, self.first)
-        return self._replace(first=first, calls=self.calls[first - self.first : max(0, last + 1 - self.first)])
+        return History(self.members, self.issued, first, self.calls[first - self.first : max(0, last + 1 - self.first)])
 
 
 @dataclass
@@ -64,6 +65,8 @@ class Snapshot:
     error: dict[str, Any] | None = None
     answered: bool = False
     """If not, and it runs, some thread holds the GIL."""
+    calls_peers: bool = False
+    """It is inside torch.distributed now. After an error, `stack` is where that was raised."""
     in_our_code: bool = False
     in_a_guard: bool = False
     """One of ours, which may be about to raise an error that says more than a verdict could."""
@@ -126,7 +129,7 @@ def pack(snapshots: list[Snapshot]) -> dict[str, Any]:
     def history(of: History) -> list[Any]:
         members = of.members
         compact = {"range": [members.start, members.stop, members.step]} if isinstance(members, range) else members
-        return [compact, of.issued, of.first, [calls.setdefault(each, len(calls)) for each in of.calls]]
+        return [compact, of.issued, of.first, [calls.setdefault(each, len(calls)) for each in of.calls], of.turns]
 
     ranks = [
         vars(snapshot)
@@ -148,8 +151,8 @@ def unpack(packed: dict[str, Any]) -> list[Snapshot]:
         snapshot.stack = stacks[values["stack"]]
         snapshot.threads = {name: stacks[index] for name, index in values["threads"].items()}
         snapshot.histories = {
-            name: History(members_of(members), issued, first, tuple(map(calls.__getitem__, indices)))
-            for name, (members, issued, first, indices) in values["histories"].items()
+            name: History(members_of(members), issued, first, tuple(map(calls.__getitem__, indices)), tuple(turns))
+            for name, (members, issued, first, indices, turns) in values["histories"].items()
         }
     return snapshots
 
