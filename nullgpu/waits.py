@@ -52,13 +52,18 @@ def _observe(kind: bytes, steps_old: int) -> None:
 
 def _call_site(frame: FrameType | None) -> str:
     plumbing = tuple(os.path.dirname(path) + os.sep for path in (__file__, str(sys.modules["torch"].__file__)))
-    while frame is not None and (frame.f_code.co_filename.startswith(plumbing) or _wraps_a_collective(frame)):
+    while frame is not None and (frame.f_code.co_filename.startswith(plumbing) or _is_a_wrapper(frame)):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "(no Python caller)"
 
 
-def _wraps_a_collective(frame: FrameType | None) -> bool:
-    """Tools put a few frames of their own between `torch.distributed`'s functions and a process group's methods."""
+def _is_a_wrapper(frame: FrameType | None) -> bool:
+    """Tools put a few frames of their own between `torch.distributed`'s functions and a process group's methods.
+
+    They wrap `torch.cuda.synchronize` too.
+    """
+    if frame and frame.f_code.co_name == "synchronize":
+        return True
     for _ in range(4):
         frame = frame.f_back if frame else None
         if frame and frame.f_code.co_filename.endswith("distributed_c10d.py"):

@@ -16,9 +16,9 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from unstall.device import responsive_sync
 from unstall.device.lazy_torch import torch
 from unstall.device.no_compile import keep_from_compiler
+from unstall.device.responsive_sync import holds_the_gil, responsive
 from unstall.engine import Patch, Target
 from unstall.engine.binding import Binding, Slot
 from unstall.fixes.lightning import CONNECTOR, LIGHTNING, RUN_STAGE, step_vote
@@ -75,9 +75,9 @@ def _run_stage(original: Callable[..., Any], trainer: Any) -> Any:
 
 def _bind_to_torch(trainer: Any) -> list[Binding]:
     bindings = replace_methods(_watched)
-    if trainer.strategy.root_device.type == "cuda" and responsive_sync.holds_the_gil():
-        keep_from_compiler(responsive_sync.synchronize)
-        bindings.append(Binding(Slot(torch.cuda, "synchronize"), Target("synchronize", responsive_sync.synchronize)))
+    if trainer.strategy.root_device.type == "cuda" and holds_the_gil():
+        keep_from_compiler(responsive)
+        bindings.append(Binding(Slot(torch.cuda, "synchronize"), Target("synchronize", substitute=responsive)))
     return bindings
 
 
