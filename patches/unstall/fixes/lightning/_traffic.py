@@ -31,8 +31,8 @@ class Traffic:
         if method != "recv":
             given[lane] += 1
         if method != "send" and threading.get_ident() == self._thread:
-            wanted[lane] += 1
             self._calls += 1
+            wanted[lane] += 1
 
     def given(self) -> dict[str, int]:
         """How many collectives this rank has started in each group, and how many sends to each peer."""
@@ -47,13 +47,14 @@ class Traffic:
         """For another thread to ask again and again. `given` is the peer's."""
         frame, now = sys._current_frames().get(self._thread), time.monotonic()
         is_waiting = frame is not None and any(part in frame.f_code.co_filename for part in _WAITING_IN)
-        if not is_waiting or self._still_since[0] != self._calls:
-            self._still_since = self._calls, now
-        return now - self._still_since[1] >= _BLOCKED_SECONDS and any(
+        is_ahead = any(
             wanted[None] > given.get(name, 0) or wanted[ranks.index(peer)] > given.get(f"{name}>{self._rank}", 0)
             for name, ranks, _, wanted in self._named()
             if peer in ranks
         )
+        if not (is_waiting and is_ahead) or self._still_since[0] != self._calls:  # last, since it may have just moved
+            self._still_since = self._calls, now
+        return now - self._still_since[1] >= _BLOCKED_SECONDS
 
     def _named(self) -> Iterator[tuple[str, list[int], Counter[_Lane], Counter[_Lane]]]:
         world = torch.distributed.distributed_c10d._world
