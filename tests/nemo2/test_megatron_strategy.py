@@ -1,9 +1,12 @@
 """train/nemo2_gpt_pretraining.py, stock against patched."""
 
+import json
 import os
 import runpy
 import shutil
 import signal
+import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -109,6 +112,22 @@ def test_each_resumes_from_the_others_checkpoint(runs):
     ]
     assert resumed[0].records[0].series("global_step") == [8, 9]
     assert_same_numbers(resumed[0].records, resumed[1].records)
+
+
+class SlowStepOnRankOne(Callback):
+    def on_train_batch_start(self, trainer, *args):
+        while (trainer.global_rank, trainer.global_step) == (1, 4) and not list(Path().glob("reports/*/report.json")):
+            time.sleep(0.1)
+
+
+def watch_closely(job):
+    unstall.apply(stall_after=5, report_dir="reports")
+
+
+def test_the_printers_empty_gather_on_rank_zero_is_no_mismatch(tmp_path):
+    train(tmp_path / "job", [*TP2, "--steps=6"], callbacks=[SlowStepOnRankOne()], adjust=watch_closely)
+    reports = [json.loads(path.read_text()) for path in tmp_path.glob("reports/*/re*.json")]
+    assert ("missing_rank", [1]) in [(report["kind"], report["suspect_ranks"]) for report in reports]
 
 
 def unguarded_pipeline(job):

@@ -27,7 +27,7 @@ from unstall.fixes.lightning._roll_call import Members
 from unstall.fixes.lightning._sides import name_ranks
 from unstall.fixes.lightning._traffic import Traffic
 from unstall.fixes.reviewed import reviewed
-from unstall.watch.inside.collectives import METHODS, POINT_TO_POINT, replace_methods
+from unstall.watch.inside.collectives import DROPPED_IF_EMPTY, METHODS, POINT_TO_POINT, replace_methods
 
 _METRIC = ".trainer.connectors.logger_connector.result:_ResultMetric"
 # Each runs once a batch, before work whose collectives we cannot see: DDP's own, and those of smaller groups.
@@ -161,11 +161,11 @@ def _logging_site() -> str:
 
 def _watched(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     keep_from_compiler(_watched, _before_collective, Traffic.note)
-    is_between_two = METHODS[name][0] == POINT_TO_POINT
+    is_between_two, may_be_dropped = METHODS[name][0] == POINT_TO_POINT, name in DROPPED_IF_EMPTY
 
     @functools.wraps(original)
     def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
-        if run := _run:
+        if (run := _run) and not (may_be_dropped and args and args[0].numel() == 0):
             size = group.size()
             if not is_between_two and threading.get_ident() == run.thread:
                 _before_collective(run, name, group, size, args)

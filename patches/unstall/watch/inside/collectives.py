@@ -49,6 +49,8 @@ METHODS: dict[str, tuple[str, int | None]] = {
     **dict.fromkeys(("barrier", "monitored_barrier"), ("BARRIER", None)),
     **dict.fromkeys(("send", "recv"), (POINT_TO_POINT, 0)),
 }
+# NCCL drops one of these if it is empty. NeMo 2's progress printer relies on that, and makes one on rank 0 alone.
+DROPPED_IF_EMPTY = ("_allgather_base", "all_gather_single")
 _PLUMBING = {"torch", "pytorch_lightning", "lightning", "lightning_fabric", "lightning_utilities", "torchmetrics"}
 _DECORATORS = {"contextlib", "functools", "typing_extensions", "warnings", "_py_warnings", "wrapt"}
 _DEEPEST = 32
@@ -104,6 +106,7 @@ class CollectiveLog:
     def _recorded(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         operation, sized_by = METHODS[name]
         has_root, has_peer, write = name in ("broadcast", "reduce"), operation == POINT_TO_POINT, self._write
+        may_be_dropped = name in DROPPED_IF_EMPTY
 
         def recorded_collective(group: Any, *args: Any, **kwargs: Any) -> Any:
             try:
@@ -113,7 +116,8 @@ class CollectiveLog:
                 dtype, elements = (None, 0) if tensor is None else (tensor.dtype, tensor.numel())
                 root = getattr(args[-1], "rootRank", -1) if has_root and args else -1
                 key = (id(group), name, args[1]) if has_peer else id(group)
-                write(group, key, operation, dtype, elements, root, sys._getframe(1))
+                if elements or not may_be_dropped:
+                    write(group, key, operation, dtype, elements, root, sys._getframe(1))
             except Exception:  # such as arguments that torch is about to refuse, in better words
                 pass
             return original(group, *args, **kwargs)
