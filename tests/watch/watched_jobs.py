@@ -165,7 +165,7 @@ class DiesBeforeTheTrainer(Healthy):
 
 
 class NoDataset(Healthy):
-    def prepare_data(self):
+    def configure_callbacks(self):  # before the ranks meet, as prepare_data is on Lightning 2.0
         Path("child.pid").write_text(str(self.trainer.strategy.launcher.procs[0].pid))
         raise FileNotFoundError("no dataset")
 
