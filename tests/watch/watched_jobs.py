@@ -238,6 +238,20 @@ class CrashesInItsSecondRun(Healthy):
             ctypes.string_at(0)  # the line that crashes
 
 
+class OddCallThatHostsRunPast(Healthy):
+    accelerator = "gpu"
+
+    def on_train_start(self):
+        self.pair = torch.distributed.new_group([0, 1])
+        torch.distributed.all_reduce(torch.ones(1, device=self.device), group=self.pair)
+
+    def during_step(self, step):
+        if self.is_at(1):
+            nullgpu.set_grace(0.1)
+            torch.distributed.all_reduce(torch.ones(3, device=self.device), group=self.pair)
+            nullgpu.set_grace(1000)
+
+
 class MonitoredBarrier(MissingRank):
     def during_step(self, step):
         super().during_step(step)
