@@ -117,17 +117,17 @@ class Node:
         self.end_leftovers()
 
     def end_leftovers(self) -> None:
-        ranks = {rank.process for rank in self._ranks.values()}
-        for process in (self._family | processes.descendants(self._family)) - ranks:
-            if not processes.frees_shared_memory(process):
-                processes.kill(process)
+        self._end_with_descendants(self._family)
 
     def end_latecomers(self) -> None:
         """Ranks that Lightning started, and that would wait for the dead ones once they reach the trainer."""
         started = {pid for rank in self._ranks.values() for pid in rank.about["children"]}
         started -= {rank.process.pid for rank in self._ranks.values()}
-        latecomers = {process for process in self._family if process.pid in started}
-        for process in latecomers | processes.descendants(latecomers):
+        self._end_with_descendants({process for process in self._family if process.pid in started})
+
+    def _end_with_descendants(self, roots: set[Identity]) -> None:
+        ranks = {rank.process for rank in self._ranks.values()}
+        for process in (roots | processes.descendants(roots)) - ranks:
             if not processes.frees_shared_memory(process):
                 processes.kill(process)
 
