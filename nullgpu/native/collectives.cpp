@@ -69,10 +69,21 @@ struct Collective {
     return run(input, [&](size_t offset, size_t bytes, uint64_t round) {
       if (root >= 0 && root != comm->rank) return;
       std::vector<const char*> inputs;
-      for (int peer = 0; peer < comm->size; peer++)
-        inputs.push_back(comm->parcel(peer, round).data + (parts > 1 ? comm->rank * bytes : 0));
+      for (int peer = 0; peer < comm->size; peer++) inputs.push_back(share_from(peer, bytes, round));
       with_element(type, [&](auto element) { element.reduce(output + offset, inputs, bytes / width(), reduction); });
     });
+  }
+
+  int gather(const char* input, char* output) const {
+    return run(input, [&](size_t offset, size_t bytes, uint64_t round) {
+      if (root >= 0 && root != comm->rank) return;
+      for (int peer = 0; peer < comm->size; peer++)
+        memcpy(output + peer * count * width() + offset, share_from(peer, bytes, round), bytes);
+    });
+  }
+
+  const char* share_from(int peer, size_t bytes, uint64_t round) const {
+    return comm->parcel(peer, round).data + (parts > 1 ? comm->rank * bytes : 0);
   }
 };
 
@@ -91,10 +102,15 @@ API int ncclReduceScatter(const char* in, char* out, size_t count, int type, int
 }
 
 API int ncclAllGather(const char* in, char* out, size_t count, int type, Communicator* comm, void* stream) {
-  return Collective{"AllGather", comm, stream, count, type}.run(in, [&](size_t offset, size_t bytes, uint64_t round) {
-    for (int peer = 0; peer < comm->size; peer++)
-      memcpy(out + peer * count * WIDTH[type] + offset, comm->parcel(peer, round).data, bytes);
-  });
+  return Collective{"AllGather", comm, stream, count, type}.gather(in, out);
+}
+
+API int ncclGather(const char* in, char* out, size_t count, int type, int root, Communicator* comm, void* stream) {
+  return Collective{"Gather", comm, stream, count, type, root}.gather(in, out);
+}
+
+API int ncclAlltoAll(const char* in, char* out, size_t count, int type, Communicator* comm, void* stream) {
+  return Collective{"AlltoAll", comm, stream, count, type, -1, -1, size_t(comm->size)}.gather(in, out);
 }
 
 API int ncclBroadcast(const char* in, char* out, size_t count, int type, int root, Communicator* comm, void* stream) {

@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <climits>
 #include <cstdio>
 #include <cstring>
@@ -15,17 +16,24 @@ namespace {
 
 constexpr size_t HEADER_BYTES = 4096;
 constexpr size_t LARGEST_SCALAR_TENSOR = 64;  // as in values.py
+constexpr int NO_COLOR = -1;
 constexpr double SLOW_SECONDS = 0.1;          // only a wait this long is worth the checks for dead processes
-
-struct UniqueId {
-  char path[128];
-};
 
 std::atomic<bool> fault_injected{false}, teardown_wedged{false};
 std::atomic<int (*)()> network{nullptr};
 thread_local std::string last_message;
 
-size_t memory_bytes(size_t size) { return HEADER_BYTES + 2 * size * sizeof(Parcel) + size * size * sizeof(Channel); }
+size_t memory_bytes(size_t size) {
+  return HEADER_BYTES + 2 * size * (sizeof(Parcel) + sizeof(Applicant)) + size * size * sizeof(Channel);
+}
+
+// An unnamed file, which peers open through /proc, leaves nothing behind when a job is killed. Returns its descriptor.
+int make_id(UniqueId* id) {
+  int descriptor = memfd_create("nullgpu-communicator", MFD_CLOEXEC);
+  *id = {};
+  if (descriptor >= 0) snprintf(id->path, sizeof id->path, "/proc/%d/fd/%d", getpid(), descriptor);
+  return descriptor;
+}
 
 // Each rank locks one byte of the file. The kernel drops the lock when the process dies, reaped or not.
 struct flock life_lock(int rank) {
@@ -39,6 +47,7 @@ struct flock life_lock(int rank) {
 struct Communicator::Header {
   std::atomic<uint32_t> bell;
   std::atomic<int> joined;
+  std::atomic<uint64_t> applicants;
   Meeting everyone;
 };
 
@@ -62,6 +71,28 @@ int Communicator::open(Communicator** out, const char* path, int size, int rank)
   return SUCCESS;
 }
 
+// The hosts meet, not the streams, so there is no grace period and a stuck communicator can still be split.
+int Communicator::split(Communicator** out, int color, int key) {
+  uint64_t round = splits_++;
+  Applicant& mine = applicant(rank, round);
+  mine.color = color, mine.key = key;
+  int descriptor = make_id(&mine.id);
+  if (descriptor < 0) return nccl_fail(SYSTEM_ERROR, strerror(errno));
+  ++header().applicants;
+  ring();
+  wait([&] { return header().applicants < (round + 1) * size ? Progress::WAITING : Progress::MET; });
+
+  std::vector<int> members;
+  for (int peer = 0; peer < size; peer++)
+    if (applicant(peer, round).color == color) members.push_back(peer);
+  std::stable_sort(members.begin(), members.end(),
+                   [&](int one, int other) { return applicant(one, round).key < applicant(other, round).key; });
+  if (color == NO_COLOR || members[0] != rank) ::close(descriptor);
+  if (color == NO_COLOR) return *out = nullptr, SUCCESS;
+  int new_rank = std::find(members.begin(), members.end(), rank) - members.begin();
+  return open(out, applicant(members[0], round).id.path, members.size(), new_rank);
+}
+
 Communicator::Header& Communicator::header() const { return *reinterpret_cast<Header*>(memory_); }
 Meeting& Communicator::everyone() const { return header().everyone; }
 
@@ -71,6 +102,10 @@ Parcel& Communicator::parcel(int owner, uint64_t round) const {
 
 Channel& Communicator::channel(int from, int to) const {
   return reinterpret_cast<Channel*>(&parcel(size, 0))[from * size + to];
+}
+
+Applicant& Communicator::applicant(int owner, uint64_t round) const {
+  return reinterpret_cast<Applicant*>(&channel(size, 0))[2 * owner + round % 2];
 }
 
 bool Communicator::alive(int peer) const {
@@ -163,20 +198,16 @@ API void nullgpu_wedge_next_collective() { fault_injected = true; }
 API void nullgpu_wedge_teardown() { teardown_wedged = true; }
 API void nullgpu_set_network(int (*delivers)()) { network = delivers; }
 
-// An unnamed file, which peers open through /proc, leaves nothing behind when a job is killed.
-API int ncclGetUniqueId(UniqueId* id) {
-  int descriptor = memfd_create("nullgpu-communicator", MFD_CLOEXEC);
-  if (descriptor < 0) return nccl_fail(SYSTEM_ERROR, strerror(errno));
-  *id = {};
-  snprintf(id->path, sizeof id->path, "/proc/%d/fd/%d", getpid(), descriptor);
-  return SUCCESS;
-}
+API int ncclGetUniqueId(UniqueId* id) { return make_id(id) < 0 ? nccl_fail(SYSTEM_ERROR, strerror(errno)) : SUCCESS; }
 
 API int ncclCommInitRank(Communicator** comm, int size, UniqueId id, int rank) {
   return Communicator::open(comm, id.path, size, rank);
 }
 API int ncclCommInitRankConfig(Communicator** comm, int size, UniqueId id, int rank, void*) {
   return Communicator::open(comm, id.path, size, rank);
+}
+API int ncclCommSplit(Communicator* comm, int color, int key, Communicator** out, void*) {
+  return comm->split(out, color, key);
 }
 API int ncclCommInitAll() { return nccl_fail(INVALID_USAGE, "each rank needs a process of its own"); }
 API int ncclCommAbort(Communicator* comm) { return comm->close(), SUCCESS; }

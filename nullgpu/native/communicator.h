@@ -32,11 +32,22 @@ struct Channel {
   Parcel sent[2], wanted[2];
 };
 
+struct UniqueId {
+  char path[128];
+};
+
+// What a rank brings to a split. Each has two, as with parcels.
+struct Applicant {
+  int color, key;
+  UniqueId id;
+};
+
 enum class Progress { WAITING, MET, STUCK, FAILED };
 
 class Communicator {
  public:
   static int open(Communicator** out, const char* path, int size, int rank);
+  int split(Communicator** out, int color, int key);
 
   const int rank, size;
   std::atomic<bool> aborted{false};
@@ -61,11 +72,13 @@ class Communicator {
   struct Header;
   Communicator(int rank, int size, int descriptor, char* memory);
   Header& header() const;
+  Applicant& applicant(int owner, uint64_t round) const;
   bool alive(int peer) const;
   void ring();
 
   int descriptor_;
   char* memory_;
+  uint64_t splits_ = 0;
 };
 
 int nccl_fail(Result result, const std::string& message);

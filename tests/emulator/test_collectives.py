@@ -42,13 +42,40 @@ def every_collective(rank):
         gathered = mine.new_empty(3, size)
         dist.all_gather(list(gathered), inputs[rank].cuda())
         check(gathered, torch.stack(inputs))
+        gathered.zero_()
+        dist.gather(inputs[rank].cuda(), list(gathered) if rank == 1 else None, dst=1)
+        check(gathered, torch.stack(inputs) * (rank == 1))
+        dist.all_to_all_single(mine, inputs[rank].cuda())
+        check(mine, torch.cat([theirs.chunk(3)[rank] for theirs in inputs]))
     dist.all_reduce(mine := torch.full((1,), rank + 1.0, device="cuda"), dist._make_nccl_premul_sum(0.5))
     check(mine, torch.tensor([3.0]))
     return checked
 
 
 def test_collectives_give_the_right_values():
-    assert results(every_collective, 3) == [49] * 3
+    assert results(every_collective, 3) == [65] * 3
+
+
+def gather_in_groups(rank):
+    torch.cuda.set_device(rank)
+    dist.init_process_group("nccl", device_id=torch.device("cuda", rank))
+    found = []
+    for members in ([0, 2], [1, 2], [1], [0, 1, 2]):
+        group = dist.new_group(members)
+        if rank in members:
+            gathered = torch.empty(len(members), dtype=torch.int64, device="cuda")
+            dist.all_gather(list(gathered.split(1)), torch.tensor([rank], device="cuda"), group)
+            found.append(gathered.tolist())
+    return found
+
+
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="init_process_group takes no device_id")
+def test_groups_that_are_split_from_the_world():
+    assert results(gather_in_groups, 3) == [
+        [[0, 2], [0, 1, 2]],
+        [[1, 2], [1], [0, 1, 2]],
+        [[0, 2], [1, 2], [0, 1, 2]],
+    ]
 
 
 def pass_round_a_ring(rank):
