@@ -160,6 +160,8 @@ def _run_rank(job: Job, side: str, folder: Path, rank: int, port: int, pipe: Con
     pl.utilities.rank_zero_only.rank = rank  # it was read on import
     if machine.emulated():
         nullgpu.set_values(False)
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[rank % len(cores)]})  # with its twin: a shared machine's cores differ in speed
         torch.cuda._is_in_bad_fork = lambda: False  # importing NeMo 2 starts CUDA; an emulated device survives a fork
     torch.set_num_threads(1)
     torch.cuda.set_device(rank)
