@@ -128,10 +128,10 @@ def main() -> None:
         ("The monitor's peak memory", megabytes, "MB", 60),
         ("The monitor's share of a core", share, "%", 1),
         ("A verdict on 4,096 simulated ranks", seconds, "CPU seconds", 5),
+        ("Peak memory of the one monitor that judges those ranks", judge_megabytes, "MB", 60),
     ]
     for name, value, unit, target in rows:
         print(f"{name}: {value:.2f} {unit} (target: under {target}){'' if value < target else '   MISSED'}")
-    print(f"Peak memory of the one monitor that judges those ranks: {judge_megabytes:.0f} MB")
     sys.exit(any(value >= target for _, value, _, target in rows))
 
 

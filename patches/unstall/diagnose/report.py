@@ -89,7 +89,8 @@ class Report:
             "evidence": evidence_to_json(self.evidence),
         }
         # One key a line: readable at the top, and compact where a large job makes it long.
-        return "{\n" + ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in report.items()) + "\n}"
+        lines = (f"  {json.dumps(key)}: {json.dumps(report.pop(key))}" for key in list(report))  # pop frees memory
+        return "{\n" + ",\n".join(lines) + "\n}"
 
     def to_text(self, brief: bool = False) -> str:
         """`brief` leaves out the stacks of those who only wait, unless nobody is blamed."""

@@ -151,10 +151,16 @@ def unpack(packed: dict[str, Any]) -> list[Snapshot]:
         snapshot.stack = stacks[values["stack"]]
         snapshot.threads = {name: stacks[index] for name, index in values["threads"].items()}
         snapshot.histories = {
-            name: History(members_of(members), issued, first, tuple(map(calls.__getitem__, indices)), tuple(turns))
+            name: History(members_of(members), issued, first, _shared_calls(*(calls[i] for i in indices)), tuple(turns))
             for name, (members, issued, first, indices, turns) in values["histories"].items()
         }
     return snapshots
+
+
+@lru_cache(maxsize=256)
+def _shared_calls(*calls: Call) -> tuple[Call, ...]:
+    """A group's members have made the same ones, and so have those of like groups."""
+    return calls
 
 
 def members_of(compact: Any) -> range | list[int]:
