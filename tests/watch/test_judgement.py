@@ -211,6 +211,46 @@ def test_an_odd_call_is_blamed_once_its_peer_has_run_on_to_a_later_one(went_past
     assert verdict(unpack(json.loads(json.dumps(pack(snapshots)))))[1] == suspects
 
 
+def having_called(*orders):
+    """A string for each rank, a letter for each call: p is in its pair, o in a second world group, the rest in one."""
+    snapshots = [snapshot(rank, len(orders)) for rank in range(len(orders))]
+    for each, order in zip(snapshots, orders, strict=True):
+        for turn, letter in enumerate(order.replace(" ", "")):
+            members = range(each.rank // 2 * 2, each.rank // 2 * 2 + 2) if letter == "p" else range(each.world)
+            name = f"{letter == 'o'}{members}"
+            known = each.histories.get(name, History(members, 0, 1, ()))
+            calls, turns = (*known.calls, call("ALLREDUCE", f"{ord(letter)} int8", WORKS[:1])), (*known.turns, turn)
+            each.histories[name] = History(members, known.issued + 1, 1, calls, turns)
+    return snapshots
+
+
+@pytest.mark.parametrize(
+    ("orders", "suspects"),
+    [
+        pytest.param(("wpg wpg w", "wpg wpg p", "wg wg w"), [1], id="skips the world's call"),
+        pytest.param(("pwg pwg w", "pwg pwg p", "wg wg w"), [0], id="skips the pair's, and the same waits result"),
+        pytest.param(("pg pg w", "pg pg p", "g g w"), [], id="with no habit to tell which comes first"),
+        pytest.param(("pg pg w", "pg pg p", "pg pg w", "pg pg w"), [1], id="another pair shows the world's first"),
+        pytest.param(("pg pg w", "pg pg p", "pg pg pw", "pg pg pw"), [], id="another pair shows its own first"),
+        pytest.param(("pg pg pg", "pg pg pp", "g g g"), [1], id="repeats a call"),
+        pytest.param(("og og og", "og og g", "og og og"), [1], id="has run on past it"),
+        pytest.param(("og og og", "og og", "og og og"), [], id="is only held up before it"),
+    ],
+)
+def test_a_regular_call_is_put_on_the_rank_that_broke_the_habit(orders, suspects):
+    assert verdict(having_called(*orders))[1] == suspects
+
+
+@pytest.mark.parametrize(("makers", "suspects"), [({0}, [0]), ({0, 1}, [])])
+def test_a_rank_alone_in_new_group_is_named_once_the_limit_has_passed(makers, suspects):
+    making = (Frame("new_group", "torch/distributed/distributed_c10d.py", 1), *WORKS)
+    snapshots = in_one_group([snapshot(rank, 4, making if rank in makers else WAITS) for rank in range(4)], makers)
+    found = judged(snapshots)
+    assert found.report.suspect_ranks == suspects
+    assert "Every rank must call new_group" in " ".join(found.report.advice)
+    assert not found.has_failed and not found.should_end
+
+
 @pytest.mark.parametrize(("fault", "kind"), [("exit", "missing_rank"), ("size", "size_mismatch")])
 def test_a_proven_fault_is_not_put_on_a_rank_that_happens_to_be_loading(fault, kind):
     loading = (Frame("fetch", "torch/utils/data/_utils/fetch.py", 32), *WORKS)

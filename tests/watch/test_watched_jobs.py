@@ -64,6 +64,7 @@ def test_a_passing_stall_in_validation_does_not_hide_the_next_fault(tmp_path):
         ("SavesAfterItsError", ("rank_crashed_first", [1])),
         ("KilledAfterTheRun", ("missing_rank", [1])),
         ("OddCallThatHostsRunPast", ("op_mismatch", [1])),
+        ("SkippedKeyBeforeAPairsCall", ("op_mismatch", [1])),
         ("MonitoredBarrier", ("missing_rank", [1])),
         ("OddModelOnRankZero", ("size_mismatch", [0])),
     ],

@@ -252,6 +252,14 @@ class OddCallThatHostsRunPast(Healthy):
             nullgpu.set_grace(1000)
 
 
+class SkippedKeyBeforeAPairsCall(OddCallThatHostsRunPast):
+    def during_step(self, step):
+        if not self.is_at(1):
+            self.log("accuracy", 1.0, sync_dist=True)
+        if self.global_rank < 2:
+            torch.distributed.all_reduce(torch.ones(3, device=self.device), group=self.pair)
+
+
 class MonitoredBarrier(MissingRank):
     def during_step(self, step):
         super().during_step(step)

@@ -103,6 +103,7 @@ _TIMEOUT = (
     "If you set DDPStrategy(timeout=...), note that it does not reach Megatron's groups in NeMo 1.x. They keep torch's "
     "default: 30 minutes up to 2.1, and 10 from 2.2."
 )
+_SAY_WHAT_TO_DO = {"uneven_batches", "new_group"}  # as a guard's error does
 _ABOUT_NCCL = (Kind.NETWORK_OR_NCCL, Kind.DEVICE_STALL_CAUSE_UNKNOWN)
 _MOST_DEFECTS = 4
 
@@ -114,7 +115,7 @@ def advise(case: Case, verdict: Verdict) -> list[str]:
     advice = [event.detail for event in evidence.saw(Sign.RECURS)] + [FAILURES[name] for name in verdict.failures]
     if not case.is_recorded:
         advice += _FOR_KIND[kind]
-    elif "uneven_batches" not in verdict.failures and not any(evidence.saw(Sign.GUARD)):  # those say what to do
+    elif not (_SAY_WHAT_TO_DO.intersection(verdict.failures) or any(evidence.saw(Sign.GUARD))):
         advice += _WHEN_RECORDED.get(kind, [text for text in _FOR_KIND[kind] if text != _FIND_THE_LINE])
     if kind is Kind.NETWORK_OR_NCCL and not verdict.failures:
         advice.append(_CHECK_THE_FABRIC)

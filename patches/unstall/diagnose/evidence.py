@@ -109,6 +109,7 @@ class Collective:
     call_site: tuple[Frame, ...] = ()
     witnesses: int | None = None  # ranks outside this collective that have made the very same call, if known
     overtaken: bool = False  # a member that has not issued it has issued one that comes later
+    skipped: bool = False  # just one member has not issued it, and has left it out although it made it before
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,6 +24,7 @@ FAILURES = {
         "Give every rank the same number of batches: drop or pad the tail, shard an IterableDataset evenly, or set "
         "limit_train_batches. Set trainer.should_stop on all ranks or on none."
     ),
+    "new_group": "Every rank must call new_group for every group, in the same order, even a rank that is no member.",
     "abort_failed": "The process group failed while it was being shut down.",
     "abort_hangs": (
         "ncclCommAbort can hang (seen in NCCL 2.16.5 and 2.18.1; partly fixed in 2.19.1, further in 2.26.2). So that a "

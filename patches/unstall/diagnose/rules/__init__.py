@@ -18,6 +18,7 @@ _RULES = (
     recorded.lone_collective,
     recorded.odd_one_in_a_circle,
     recorded.held_up,
+    recorded.making_a_group,
     waits.missing_rank,
     waits.network_or_nccl,
     waits.teardown_hang,

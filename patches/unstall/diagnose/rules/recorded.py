@@ -69,17 +69,28 @@ def odd_one_in_a_circle(case: Case) -> Verdict | None:
             continue
         if len(group.entries) == 1 and collective.witnesses == 0:
             odd.append((process, collective, "waits in {}, a call that no other rank has made"))
-        elif (
-            len(absent) == 1
-            and absent <= case.by_rank.keys()
-            and collective.witnesses == world - len(group.entries) - 1
-        ):
-            odd.append((case.by_rank[absent.pop()], collective, "went past {}, a call that every other rank has made"))
-    if len(odd) != 1 or not (odd[0][1].overtaken or odd[0][0].rank in case.waiting_in_a_circle):
+        elif len(absent) == 1 and (missing := case.by_rank.get(absent.pop())):
+            if collective.skipped:
+                odd.append((missing, collective, "is missing from {}, which came at this point in its earlier steps"))
+            elif collective.witnesses == world - len(group.entries) - 1:
+                odd.append((missing, collective, "went past {}, a call that every other rank has made"))
+    if len({process.rank for process, _, _ in odd}) != 1:
         return None
-    process, collective, what = odd[0]
+    process, collective, what = min(odd, key=lambda found: found[1].skipped)  # an extra call breaks a habit too
+    if not (collective.overtaken or process.rank in case.waiting_in_a_circle):
+        return None
     summary = f"The ranks wait for each other, and {process.name} {what.format(describe(collective))}."
     return Verdict(Kind.OP_MISMATCH, Confidence.MEDIUM, summary, [process], [collective.source, *case.wait_sources()])
+
+
+def making_a_group(case: Case) -> Verdict | None:
+    """No mismatch is proven, since making a group can be slow. If several ranks are at it, the fabric may be why."""
+    makers = [p for p, activity in case.dumped if activity.call == "new_group" and p.rank in case.behind]
+    if not case.is_recorded or not makers or len(case.waiting) < len(case.processes):
+        return None
+    summary = f"The job waits for {names(makers)} to return from new_group, while the others are in a collective."
+    suspects = makers if len(makers) == 1 < len(case.processes) - 1 else []
+    return Verdict(Kind.MISSING_RANK, Confidence.MEDIUM, summary, suspects, [stack_source(makers[0])], ["new_group"])
 
 
 def _has_finished(process: Process) -> bool:

@@ -96,7 +96,8 @@ def _add_snag(snag: Snag, snapshots: list[Snapshot], by_rank: dict[int, Process]
     evidence.groups[snag.group] = list(snag.members)
     group = f"group {snag.group.partition('@')[0]} (ranks {rank_ranges(evidence.groups[snag.group], most=4)})"
     witnesses = histories.witnesses(snag, snapshots)
-    overtaken = bool(witnesses) and histories.is_overtaken(snag, snapshots)
+    overtaken = histories.is_overtaken(snag, snapshots)
+    skipped = histories.is_skipped(snag, snapshots)
     for rank, issued in snag.issued.items():
         source = Source(f"rank {rank}", 0, f"has issued {issued:,} collectives in {group}")
         by_rank[rank].positions.append(Position(snag.group, issued, source))
@@ -114,6 +115,7 @@ def _add_snag(snag: Snag, snapshots: list[Snapshot], by_rank: dict[int, Process]
                 call_site=site,
                 witnesses=witnesses.get(call),
                 overtaken=overtaken,
+                skipped=skipped,
             )
         )
 

@@ -3,7 +3,9 @@
 from bisect import bisect
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 
+from unstall.watch.inside.collectives import POINT_TO_POINT
 from unstall.watch.monitor.snapshot import Call, History, Snapshot
 
 _KEPT_ACROSS_NODES = 128
@@ -60,6 +62,8 @@ def witnesses(snag: Snag, snapshots: list[Snapshot]) -> dict[Call | None, int]:
     alike = Counter(h.at(snag.sequence) for each in others for h in each if len(h.members) == len(snag.members))
     anywhere = Counter(call for each in others for call in {call for history in each for call in history.calls})
     sides = set(snag.calls.values())
+    if not snag.is_mismatch and any(_has_made(absent, sides) for absent in _absent(snag, snapshots)):
+        return {}  # a regular call, so it says nothing that others have made it
     counts = alike if snag.is_mismatch and any(alike[side] for side in sides) else anywhere
     return {side: counts[side] for side in sides}  # type: ignore[index]
 
@@ -75,9 +79,41 @@ def is_overtaken(snag: Snag, snapshots: list[Snapshot]) -> bool:
         absent.histories[name].issued >= history.first + later
         for name, history in callers[0].histories.items()
         if ">" not in name and (later := bisect(history.turns, turn)) < len(history.turns)  # sends pair in any order
-        for absent in snapshots
-        if absent.rank in snag.issued and absent.rank not in snag.calls and name in absent.histories
+        for absent in _absent(snag, snapshots)
+        if name in absent.histories
     )
+
+
+def is_skipped(snag: Snag, snapshots: list[Snapshot]) -> bool:
+    """Whether the one member that has not issued a regular call has left it out, and is not merely held up before it.
+
+    Either it is ahead of a majority, or it has broken a habit that all others keep: after one call comes this one.
+    """
+    absent, awaited = _absent(snag, snapshots), set(snag.calls.values())
+    if snag.is_mismatch or len(absent) != 1 or any(snapshot.is_trimmed for snapshot in snapshots):
+        return False
+    own = list(pairwise(_in_order(absent[0])))
+    before_it = {earlier for earlier, later in own if later in awaited}
+    if before_it and len(snag.calls) > 1 and is_overtaken(snag, snapshots):
+        return True
+    if not own or own[-1][0] not in before_it or own[-1] in own[:-1] or own[-1][1].operation == POINT_TO_POINT:
+        return False
+    alike = (other for other in snapshots if other is not absent[0] and _has_made(other, awaited))
+    return not any(own[-1] in pairwise(_in_order(other)) for other in alike)
+
+
+def _absent(snag: Snag, snapshots: list[Snapshot]) -> list[Snapshot]:
+    return [snapshot for snapshot in snapshots if snapshot.rank in snag.issued and snapshot.rank not in snag.calls]
+
+
+def _has_made(snapshot: Snapshot, calls: set[Call | None]) -> bool:
+    return any(not calls.isdisjoint(history.calls) for history in snapshot.histories.values())
+
+
+def _in_order(snapshot: Snapshot) -> list[Call]:
+    """Its recent calls in all groups."""
+    by_turn = {turn: call for h in snapshot.histories.values() for turn, call in zip(h.turns, h.calls, strict=False)}
+    return [by_turn[turn] for turn in sorted(by_turn)]
 
 
 def _by_group(snapshots: list[Snapshot]) -> dict[str, dict[int, History]]:

@@ -168,8 +168,8 @@ class Rank:
         channels, by_channel = self._catalog["channel"], defaultdict(list)
         entries = [entry for entry in entries if entry.channel in channels]
         for turn, entry in enumerate(entries):
-            # Whatever the device has finished, it has agreed on. One such batch stays, for comparison.
-            if entry.batch >= snapshot.fields[record.DEVICE_DONE] and entry.sequence <= issued[entry.channel]:
+            # Whatever the device has finished, it has agreed on. Two such batches stay, to show what is usual.
+            if entry.batch >= snapshot.fields[record.DEVICE_DONE] - 1 and entry.sequence <= issued[entry.channel]:
                 by_channel[entry.channel].append((turn, entry))
         for number, channel in channels.items():
             kept = sorted(by_channel[number], key=lambda pair: pair[1].sequence)[-_LONGEST_HISTORY:]
