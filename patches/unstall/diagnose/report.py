@@ -1,8 +1,10 @@
 """A verdict with all that goes with it, as report.json and as text."""
 
+import io
 import json
 import re
 import textwrap
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -67,6 +69,12 @@ class Report:
         return _frame(frame) if frame and not process.saw(Sign.ACCUSED, Sign.RAN_OUT) else ""
 
     def to_json(self) -> str:
+        text = io.StringIO()  # a join would hold every piece
+        text.writelines(self.json_pieces())
+        return text.getvalue()
+
+    def json_pieces(self) -> Iterator[str]:
+        """For writing a large job's report without holding all its text."""
         verdict = self.verdict
         report: dict[str, Any] = {
             "format": FORMAT,
@@ -89,8 +97,10 @@ class Report:
             "evidence": evidence_to_json(self.evidence),
         }
         # One key a line: readable at the top, and compact where a large job makes it long.
-        lines = (f"  {json.dumps(key)}: {json.dumps(report.pop(key))}" for key in list(report))  # pop frees memory
-        return "{\n" + ",\n".join(lines) + "\n}"
+        for number, (key, value) in enumerate(report.items()):
+            yield ("," if number else "{") + f"\n  {json.dumps(key)}: "
+            yield from json.JSONEncoder().iterencode(value)
+        yield "\n}"
 
     def to_text(self, brief: bool = False) -> str:
         """`brief` leaves out the stacks of those who only wait, unless nobody is blamed."""

@@ -33,7 +33,9 @@ def write(report_dir: str, report: Report, snapshots: list[Snapshot], attempt: A
     (folder / "stacks.txt").write_text("".join(f"{printable(line)}\n" for line in _stacks(snapshots)), "utf-8")
     write_json(folder / attempts.FILE, {"format": attempts.FORMAT, **asdict(attempt)})
     partial = folder / ".report"
-    partial.write_text(report.to_json() + "\n")
+    with partial.open("w") as file:
+        file.writelines(report.json_pieces())
+        file.write("\n")
     partial.replace(folder / "report.json")
     return folder
 
