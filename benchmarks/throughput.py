@@ -6,7 +6,6 @@ python benchmarks/throughput.py --ranks 2      # physical GPUs, one for each ran
 
 import argparse
 import json
-import statistics
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -19,6 +18,7 @@ from paired.spread import Comparison, Pair, compare
 FORMAT = 1
 CURVE = (0.5, 1.0, 2.0, 10.0)
 LOG_PAIRS = 4
+CURVE_PAIRS = 4
 
 
 def parse() -> tuple[argparse.Namespace, jobs.Job]:
@@ -61,10 +61,8 @@ def take_figures(job: jobs.Job, options: argparse.Namespace) -> targets.Figures:
             del figures.step_seconds["wall"]  # it says nothing there
             kernels = measure.kernels_a_step(sides)
             for ratio in tqdm(sorted({*options.curve, targets.BUSY_RATIO}), "Simulating", unit="ratio"):
-                # The host's speed drifts with the machine's load, so take it afresh.
-                host = statistics.fmean(stock for stock, _ in measure.time_steps(sides, 1)["cpu"])
-                pairs = options.pairs if ratio == targets.BUSY_RATIO else 2
-                figures.simulated_busy_share[ratio] = measure.busy_share(sides, ratio * host / kernels, pairs)
+                pairs = options.pairs if ratio == targets.BUSY_RATIO else CURVE_PAIRS
+                figures.simulated_busy_share[ratio] = measure.busy_share(sides, ratio, kernels, pairs)
     return figures
 
 

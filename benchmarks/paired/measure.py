@@ -55,8 +55,12 @@ def kernels_a_step(sides: Sides) -> float:
     return max(rank["busy"] for rank in ranks) / _DWARFS_THE_HOST
 
 
-def busy_share(sides: Sides, kernel_seconds: float, pairs: int) -> dict[str, BusyShare]:
-    turns = alternate(sides, partial(meters.busy_time, kernel_seconds, STEPS_A_TURN), pairs)
+def busy_share(sides: Sides, multiple: float, kernels: float, pairs: int) -> dict[str, BusyShare]:
+    """With device work of `multiple` times stock's host time. That drifts, so each turn goes by the one before."""
+    host, turns = time_steps(sides, 1)["cpu"][0][0], []
+    for _ in range(pairs):
+        turns += alternate(sides, partial(meters.busy_time, multiple * host / kernels, STEPS_A_TURN), 1)
+        host = _mean(turns[-1]["stock"], "cpu")
     found = {}
     for side in sides:
         ranks = list(zip(*(turn[side] for turn in turns), strict=True))
