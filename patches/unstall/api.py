@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from unstall.engine import PatchStatus, Settings, engine
 from unstall.errors import UnstallError
@@ -9,9 +10,18 @@ from unstall.fixes import PATCHES
 from unstall.fixes.lightning import watchdog
 from unstall.nccl import pin
 from unstall.watch.inside import session
-from unstall.watch.settings import WatchSettings
+from unstall.watch.settings import Duration, WatchSettings
 
-__all__ = ["PatchStatus", "UnstallError", "apply", "apply_unless_chosen", "check_environment", "revert", "status"]
+__all__ = [
+    "PatchStatus",
+    "UnstallError",
+    "apply",
+    "apply_settings",
+    "apply_unless_chosen",
+    "check_environment",
+    "revert",
+    "status",
+]
 
 _program_has_chosen = False
 
@@ -21,28 +31,57 @@ def apply(
     skip: Iterable[str] = (),
     only: Iterable[str] | None = None,
     vote_lag: int = 1,
-    stall_after: float | None = None,
+    run_ahead: int = 1,
+    stall_after: Duration | None = None,
+    report_after: Duration | None = None,
+    exit_after: Duration | None = None,
     on_stall: str | None = None,
     report_dir: str | os.PathLike[str] | None = None,
-    limits: Mapping[str, float] | None = None,
+    limits: Mapping[str, Duration] | None = None,
     give_up_after: int | None = None,
 ) -> list[PatchStatus]:
     """Patch the libraries that are loaded now, and the others when they are imported. Call it before `fit`.
 
     `skip` leaves patches out. `only` applies just those named and what they need, and raises if one does not fit.
-    `vote_lag=0` reads each stop vote at once, at the price of a host sync. The rest set the watchdog, which by default
-    only reports. The `UNSTALL` variables beat these arguments. Calling it again with the same arguments does nothing.
+    `vote_lag=0` reads each stop vote at once, at the price of a host sync. `run_ahead=0` waits for the device at the
+    end of each step, for code that leaned on stock's syncs. The rest set the watchdog, which by default only reports.
+    The `UNSTALL` variables beat these arguments. Calling it again with the same arguments does nothing.
 
     A pinned NCCL takes effect only if this call comes before torch is imported.
     """
+    return apply_settings(
+        "argument",
+        skip=skip,
+        only=only,
+        vote_lag=vote_lag,
+        run_ahead=run_ahead,
+        stall_after=stall_after,
+        report_after=report_after,
+        exit_after=exit_after,
+        on_stall=on_stall,
+        report_dir=report_dir,
+        limits=limits,
+        give_up_after=give_up_after,
+    )
+
+
+def apply_settings(
+    form: str,
+    skip: Iterable[str] = (),
+    only: Iterable[str] | None = None,
+    vote_lag: int = 1,
+    run_ahead: int = 1,
+    **for_the_watchdog: Any,
+) -> list[PatchStatus]:
+    """`apply`, for our own entry points. `form` is how their users give a setting: see `WatchSettings.form`."""
     global _program_has_chosen
     _program_has_chosen = True
     pin.load()
-    settings = Settings.choose(PATCHES, skip, only, vote_lag)
+    settings = Settings.choose(PATCHES, skip, only, vote_lag, run_ahead)
     if settings != engine.settings:
         session.stop()  # its wrappers lie over those of the patches that are about to go
     if watchdog.PATCH.name not in settings.switched_off:
-        session.settings = WatchSettings.choose(stall_after, on_stall, report_dir, limits, give_up_after)
+        session.settings = WatchSettings.choose(form, **for_the_watchdog)
     engine.apply(PATCHES, settings)
     return status()
 
@@ -65,7 +104,7 @@ def apply_unless_chosen() -> None:
     if _program_has_chosen:
         pin.load()  # `revert` leaves the pin alone
     else:
-        apply()
+        apply_settings("variable")
 
 
 def check_environment() -> None:

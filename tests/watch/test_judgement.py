@@ -13,6 +13,7 @@ from unstall.watch.monitor.judgement import judge
 from unstall.watch.monitor.limits import Limits
 from unstall.watch.monitor.snapshot import History, call, pack, unpack
 from unstall.watch.record import Phase
+from unstall.watch.settings import WatchSettings
 
 
 def judged(snapshots):
@@ -130,7 +131,7 @@ def test_a_rank_in_a_debugger_has_no_limit():
 def test_a_suspects_own_time_brings_the_report_forward_but_not_the_exit():
     snapshots = in_one_group([snapshot(0, 2), snapshot(1, 2, WORKS)], behind=[1])
     limits = Limits()
-    limits.fixed = {"step": 5}
+    limits.settings = WatchSettings.choose(stall_after=5)
     snapshots[0].quiet, snapshots[1].quiet = 2, 6
     found = judge(snapshots, limits, may_end=True)
     assert found.should_report and not found.should_end
@@ -145,7 +146,7 @@ def test_the_steps_limit_follows_the_slowest_recent_step():
         limits.observe(Phase.STEP, 40 if batch == 1000 else 20, batch)
         if batch in (20, 2500, 4999):
             assert limits.of(Phase.STEP).report == {20: 60, 2500: 120, 4999: 60}[batch]
-    limits.fixed = {"step": 5}
+    limits.settings = WatchSettings.choose(stall_after=5)
     assert limits.of(Phase.STEP) == (5, 5) and limits.of(Phase.CHECKPOINT) == Limits().of(Phase.CHECKPOINT)
 
 

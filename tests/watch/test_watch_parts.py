@@ -34,8 +34,9 @@ def test_the_environment_beats_arguments(monkeypatch, tmp_path):
     monkeypatch.setenv("UNSTALL_STALL_AFTER", " 7.5 ")
     monkeypatch.setenv("UNSTALL_LIMITS", "Start-up=60, checkpoint=90,")
     monkeypatch.setenv("UNSTALL_ON_STALL", "Report")
-    chosen = WatchSettings.choose(1, "exit", "here", {"checkpoint": 1, "teardown": 2, "validation": None})
-    assert chosen.limits == {"step": 7.5, "startup": 60, "checkpoint": 90, "teardown": 2}
+    limits = {"checkpoint": 1, "teardown": 2, "validation": None}
+    chosen = WatchSettings.choose(stall_after=1, report_after=2, on_stall="exit", report_dir="here", limits=limits)
+    assert chosen.report_limits == chosen.exit_limits == {"step": 7.5, "startup": 60, "checkpoint": 90, "teardown": 2}
     assert (chosen.on_stall, chosen.report_dir) == ("report", str(tmp_path / "here"))
 
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from unstall import switches
+from unstall import settings
 from unstall.engine.patch import Patch
 from unstall.errors import UnstallError
 
@@ -18,21 +18,23 @@ class Settings:
     """Patches asked for by name. One that does not fit is an error."""
     vote_lag: int = 1
     """Steps between casting a vote and reading it."""
+    run_ahead: int = 1
+    """Steps that the device may have yet to finish when the host begins the next."""
 
     @classmethod
     def choose(
-        cls, patches: Sequence[Patch], skip: Iterable[str], only: Iterable[str] | None, vote_lag: int
+        cls,
+        patches: Sequence[Patch],
+        skip: Iterable[str],
+        only: Iterable[str] | None,
+        vote_lag: int,
+        run_ahead: int = 1,
     ) -> "Settings":
         known = [patch.name for patch in patches]
-        if switches.is_off():
+        if settings.is_off():
             return cls(dict.fromkeys(known, "UNSTALL=off"))
-        if (switch := switches.word("UNSTALL")) and switch not in switches.ON:
-            raise UnstallError(f"UNSTALL={switch} is not understood. Use UNSTALL=off, or unset it.")
-        lag_from_environment = os.environ.get("UNSTALL_VOTE_LAG", "").strip()
-        lag = lag_from_environment or str(vote_lag)
-        if lag not in ("0", "1"):
-            source = "UNSTALL_VOTE_LAG" if lag_from_environment else "vote_lag"
-            raise UnstallError(f"{source} is {lag}. Use 1 (read a step later) or 0 (read at once).")
+        settings.check_main_switch()
+        lag = settings.given("vote_lag", vote_lag, 1).count("Use 1 (read a step later) or 0 (read at once).", most=1)
 
         switched_off: dict[str, str] = {}
         demanded = set() if only is None else _names(only, known, "only")
@@ -42,7 +44,11 @@ class Settings:
         switched_off |= dict.fromkeys(_names(skip, known, "skip"), "named in skip")
         from_environment = _names(os.environ.get("UNSTALL_SKIP", ""), known, "UNSTALL_SKIP")
         switched_off |= dict.fromkeys(from_environment, "named in UNSTALL_SKIP")
-        return cls(switched_off, frozenset(demanded), int(lag))
+        return cls(switched_off, frozenset(demanded), lag, parse_run_ahead(settings.given("run_ahead", run_ahead, 1)))
+
+
+def parse_run_ahead(setting: settings.Given) -> int:
+    return setting.count("Use 1 (the host may be a step ahead) or 0 (it waits at the end of each step).", most=1)
 
 
 def _with_needs(patch: Patch) -> list[Patch]:

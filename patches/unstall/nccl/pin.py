@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from unstall import switches
+from unstall import settings
 from unstall.errors import UnstallError
 from unstall.nccl import library
 from unstall.nccl.library import SONAME
@@ -20,13 +20,13 @@ def default_folder() -> Path:
 
 
 def unstall_is_off() -> bool:
-    return switches.is_off()
+    return settings.is_off()
 
 
 def switched_off_by() -> str | None:
     if unstall_is_off():
         return "UNSTALL=off"
-    return f"{VARIABLE}=off" if switches.is_off(VARIABLE) else None
+    return f"{VARIABLE}=off" if settings.is_off(VARIABLE) else None
 
 
 def chosen() -> Path | None:

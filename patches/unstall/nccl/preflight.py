@@ -2,7 +2,7 @@
 
 import importlib
 
-from unstall import switches
+from unstall import settings
 from unstall.engine import engine
 from unstall.errors import UnstallError
 from unstall.nccl import checks, defects, job_checks, pin
@@ -27,7 +27,7 @@ def check_job(config: Config) -> None:
             finding.say_once()
 
     fatal = [finding for finding in findings if finding.level == "error" and finding.id in defects.IDS]
-    overridden = switches.word(OVERRIDE) in switches.ON
+    overridden = settings.is_on(OVERRIDE)
     if nccl and fatal and job_checks.is_multi_node(config) and not overridden:
         lines = [f"NCCL {nccl.version} can hang a multi-node job. {' '.join(finding.what for finding in fatal)}"]
         lines += [

@@ -1,10 +1,10 @@
 """What the start-up hook does, just before the program first imports torch or a library built on it."""
 
 import os
-import sys
 
 from unstall import api
 from unstall.errors import UnstallError
+from unstall.messages import say
 from unstall.trace import sync_trace
 
 
@@ -13,7 +13,7 @@ def activate() -> None:
         api.apply_unless_chosen()
     except UnstallError as error:
         # Not an exception, which a guarded import would swallow and so leave the job unpatched.
-        sys.stderr.write(f"unstall: error: {error}\n")
+        say(f"error: {error}")
         raise SystemExit(2) from None
     if os.environ.get(sync_trace.SWITCH):
         sync_trace.install()

@@ -12,7 +12,7 @@ from typing import Any
 
 from pytorch_lightning import Callback
 
-from unstall import switches
+from unstall import settings
 from unstall.fixes.lightning import step_vote
 from unstall.watch.inside import session
 from unstall.watch.record import Phase
@@ -83,6 +83,6 @@ def _validates_after_this_step(trainer: Any) -> bool:
 def attach(trainer: Any, interval: timedelta) -> None:
     """Call after `exp_manager`. A job that keeps no `-last` checkpoint is left alone, as is one under UNSTALL=off."""
     saver = trainer.checkpoint_callback
-    if saver is not None and saver.save_last and not switches.is_off():
+    if saver is not None and saver.save_last and not settings.is_off():
         # First, so that the save is not timed as part of the step.
         trainer.callbacks.insert(0, PeriodicCheckpoint(saver, interval.total_seconds()))

@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import unstall
+from unstall.api import apply_settings
 from unstall.errors import UnstallError
+from unstall.messages import say
 from unstall.nccl import job_config, preflight
 from unstall.train import config_checks, install
 from unstall.train.corpus import write_sample_corpus
 
 BAD_INPUT_EXIT_CODE = 2
-_WATCHDOG = ("stall_after", "on_stall", "report_dir", "limits", "give_up_after")
-_SETTINGS = {"skip", "vote_lag", "sample_corpus", "timeout_minutes", "checkpoint_minutes", *_WATCHDOG}
+_WATCHDOG = ("stall_after", "report_after", "exit_after", "on_stall", "report_dir", "limits", "give_up_after")
+_SETTINGS = {"skip", "vote_lag", "run_ahead", "sample_corpus", "timeout_minutes", "checkpoint_minutes", *_WATCHDOG}
 
 
 def main() -> None:
@@ -53,7 +55,8 @@ def _train(config: Any) -> None:
         raise UnstallError(f"unstall.{key} is not a setting. The settings are: {', '.join(sorted(_SETTINGS))}.")
     watchdog = {key: settings.get(key) for key in _WATCHDOG}
     watchdog["report_dir"] = watchdog["report_dir"] or _report_dir(config.get("exp_manager") or {})
-    unstall.apply(skip=settings.get("skip") or (), vote_lag=settings.get("vote_lag", 1), **watchdog)
+    lags = {key: settings.get(key, 1) for key in ("vote_lag", "run_ahead")}
+    apply_settings("key", skip=settings.get("skip") or (), **lags, **watchdog)
     timeout, checkpoint_interval = _minutes(settings, "timeout_minutes"), _minutes(settings, "checkpoint_minutes")
     config_checks.check_shape(config)
     preflight.check_job(job_config.plain(config))
@@ -118,5 +121,5 @@ def _plain_errors() -> Iterator[None]:
     try:
         yield
     except UnstallError as error:
-        sys.stderr.write(f"unstall: error: {error}\n")  # one write, so that ranks do not interleave
+        say(f"error: {error}")
         sys.exit(BAD_INPUT_EXIT_CODE)

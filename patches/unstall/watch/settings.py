@@ -1,112 +1,106 @@
-"""What the watchdog does, and when. The environment beats the program's arguments."""
+"""What the watchdog does, and when."""
 
-import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from unstall.errors import UnstallError
+from unstall.settings import Given, flag_name, from_environment, given, variable_name
 
 # Above 127, which Kubeflow's ExitCode policy retries, and no signal's. Below it, so that nothing retries.
 STALLED_STATUS = 175
 GAVE_UP_STATUS = 3
 LIMITED_PHASES = ("startup", "step", "validation", "checkpoint", "teardown")
 ACTIONS = ("report", "exit")
+STARTED_BY_RUN = "UNSTALL_STARTED_BY_RUN"
+_STEP_LIMITS = ("stall_after", "report_after", "exit_after")
+
+Duration = float | str
+"""Seconds, or a time such as `90s`, `5m` or `2h`."""
 
 
 @dataclass(frozen=True)
 class WatchSettings:
-    limits: dict[str, float] = field(default_factory=dict)
-    """Phase -> seconds without progress, for both the report and the exit. Other phases' limits adapt."""
+    report_limits: dict[str, float] = field(default_factory=dict)
+    """Phase -> seconds without progress until a verdict. The limit of a phase that is left out adapts."""
+    exit_limits: dict[str, float] = field(default_factory=dict)
+    """The same, until `on_stall=exit` ends the job."""
     on_stall: str = "report"
+    """One of ACTIONS."""
     report_dir: str = ""
     """Absolute, or empty for `unstall_reports` in the trainer's root folder."""
     give_up_after: int = 3
     """Failed attempts in a row that saved no checkpoint. 0 never gives up."""
+    form: str = "variable"
+    """How this user changes a limit, for advice: by `flag`, `variable`, `argument` or config `key`."""
 
     @classmethod
-    def choose(
-        cls,
-        stall_after: float | None = None,
-        on_stall: str | None = None,
-        report_dir: str | os.PathLike[str] | None = None,
-        limits: Mapping[str, float] | None = None,
-        give_up_after: int | None = None,
-    ) -> "WatchSettings":
-        seconds = _parse_limits(limits or {}, "limits")
-        if stall_after is not None:
-            seconds["step"] = _parse_seconds(stall_after, "stall_after")
-        seconds |= _parse_limits(_variable("limits"), "UNSTALL_LIMITS")
-        if text := _variable("stall_after"):
-            seconds["step"] = _parse_seconds(text, "UNSTALL_STALL_AFTER")
-        action, source = _given("on_stall", on_stall, cls.on_stall)
-        if action.lower() not in ACTIONS:
-            raise UnstallError(f"{source} is {action!r}. Use report or exit.")
-        attempts, source = _given("give_up_after", give_up_after, cls.give_up_after)
-        if not attempts.isdecimal():
-            raise UnstallError(f"{source} is {attempts!r}. It must be a number of attempts, or 0 to never give up.")
-        return cls(seconds, action.lower(), _parse_folder(*_given("report_dir", report_dir, "")), int(attempts))
+    def choose(cls, form: str = "variable", **arguments: Any) -> "WatchSettings":
+        """From the environment and `unstall.apply`'s arguments, of which None means not given."""
+        chosen = {name: Given(value, name) for name, value in arguments.items() if value is not None}
+        variables = {name: found for name in ("limits", *_STEP_LIMITS) if (found := from_environment(name))}
+        report_limits, exit_limits = _limits(chosen, variables)
+        if os.environ.get(STARTED_BY_RUN):
+            form = "flag"
+        elif variables:
+            form = "variable"  # it would beat any other
+        attempts = given("give_up_after", arguments.get("give_up_after"), cls.give_up_after)
+        return cls(
+            report_limits,
+            exit_limits,
+            on_stall=given("on_stall", arguments.get("on_stall"), cls.on_stall).choice(ACTIONS),
+            report_dir=given("report_dir", arguments.get("report_dir"), "").folder(),
+            give_up_after=attempts.count("It must be a number of attempts, or 0 to never give up."),
+            form=form,
+        )
 
 
-def as_variables(
-    stall_after: str | None, on_stall: str | None, report_dir: str | None, limits: tuple[str, ...]
-) -> dict[str, str]:
-    """`unstall run`'s flags, checked, in the form in which they reach every rank."""
-    if stall_after is not None:
-        _parse_seconds(stall_after, "--stall-after")
-    _parse_limits(",".join(limits), "--limit")
-    variables = {
-        "UNSTALL_STALL_AFTER": stall_after,
-        "UNSTALL_ON_STALL": on_stall,
-        "UNSTALL_REPORT_DIR": _parse_folder(report_dir or "", "--report-dir"),
-        "UNSTALL_LIMITS": ",".join((_variable("limits"), *limits)).strip(","),
-    }
-    return {name: value for name, value in variables.items() if value}
+def as_variables(phase_limits: Iterable[str], **flags: str | None) -> dict[str, str]:
+    """`unstall run`'s flags for the watchdog, checked, in the form in which they reach every rank."""
+    chosen = {name: Given(value, flag_name(name)) for name, value in flags.items() if value is not None}
+    limits = Given(",".join(phase_limits), "--limit")
+    _limits(chosen | {"limits": limits})
+    values = {name: found.folder() if name == "report_dir" else found.value for name, found in chosen.items()}
+    if "stall_after" in values:  # the flag must beat these variables if they are inherited
+        values = {"report_after": "", "exit_after": ""} | values
+    if limits.value:
+        inherited = from_environment("limits")
+        values["limits"] = f"{inherited.value},{limits.value}" if inherited else limits.value
+    if not values.get("report_dir"):
+        values.pop("report_dir", None)
+    return {variable_name(name): value for name, value in values.items()} | {STARTED_BY_RUN: "1"}
 
 
-def _parse_seconds(value: Any, source: str) -> float:
-    try:
-        if 0 < float(value) < math.inf and not isinstance(value, bool):
-            return float(value)
-    except (TypeError, ValueError):
-        pass
-    raise UnstallError(f"{source} is {value!r}. It must be a number of seconds above 0.")
+def _limits(*layers: Mapping[str, Given]) -> tuple[dict[str, float], dict[str, float]]:
+    """The report limits and the exit limits. A later layer wins, and within a layer the narrower setting does."""
+    report_limits: dict[str, float] = {}
+    exit_limits: dict[str, float] = {}
+    for layer in layers:
+        both = _seconds_by_phase(layer["limits"]) if "limits" in layer else {}
+        if "stall_after" in layer:
+            both["step"] = layer["stall_after"].seconds()
+        for name, limits in (("report_after", report_limits), ("exit_after", exit_limits)):
+            limits |= both
+            if name in layer:
+                limits["step"] = layer[name].seconds()
+    return report_limits, exit_limits
 
 
-def _parse_limits(given: Any, source: str) -> dict[str, float]:
-    """From a mapping, or from text such as `checkpoint=7200,startup=600`."""
-    if isinstance(given, str):
-        given = dict(part.partition("=")[::2] for part in given.split(",") if part.strip())
-    if not isinstance(given, Mapping):
-        raise UnstallError(f"{source} is {given!r}. It must give seconds for each phase, such as checkpoint=7200.")
-    limits = {str(phase).strip().lower().replace("-", ""): value for phase, value in given.items()}
+def _seconds_by_phase(setting: Given) -> dict[str, float]:
+    """From a mapping, or from text such as `checkpoint=2h,startup=600`."""
+    pairs = setting.value or {}
+    if isinstance(pairs, str):
+        pairs = dict(part.partition("=")[::2] for part in pairs.split(",") if part.strip())
+    if not isinstance(pairs, Mapping):
+        raise setting.refuse("It must give seconds for each phase, such as checkpoint=7200.")
+    limits = {str(phase).strip().lower().replace("-", ""): value for phase, value in pairs.items()}
     for phase in sorted(limits.keys() - set(LIMITED_PHASES)):
-        raise UnstallError(f"{source} names {phase!r}, which is no phase. The phases are: {', '.join(LIMITED_PHASES)}.")
+        raise UnstallError(
+            f"{setting.source} names {phase!r}, which is no phase. The phases are: {', '.join(LIMITED_PHASES)}."
+        )
     return {
-        phase: _parse_seconds(value, f"{phase} in {source}") for phase, value in limits.items() if value is not None
+        phase: Given(value, f"{phase} in {setting.source}").seconds()
+        for phase, value in limits.items()
+        if value is not None
     }
-
-
-def _parse_folder(text: str, source: str) -> str:
-    if not text:
-        return ""
-    if "://" in text:
-        raise UnstallError(f"{source} is {text!r}. It must be a folder on a file system.")
-    folder = nearest = os.path.abspath(os.path.expanduser(text))
-    while not os.path.exists(nearest):
-        nearest = os.path.dirname(nearest)
-    if not os.path.isdir(nearest):
-        raise UnstallError(f"{source} is {text!r}, but {nearest} is a file. It must be a folder.")
-    return folder
-
-
-def _variable(name: str) -> str:
-    return os.environ.get(f"UNSTALL_{name.upper()}", "").strip()
-
-
-def _given(name: str, argument: Any, default: Any) -> tuple[str, str]:
-    """The value as text, and who gave it."""
-    if text := _variable(name):
-        return text, f"UNSTALL_{name.upper()}"
-    return str(default if argument is None else argument), name

@@ -4,6 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from unstall.watch.record import Phase
+from unstall.watch.settings import WatchSettings
 
 
 class Limit(NamedTuple):
@@ -26,7 +27,7 @@ _FIRST_LOOK = 5.0
 
 class Limits:
     def __init__(self) -> None:
-        self.fixed: dict[str, float] = {}
+        self.settings = WatchSettings()
         self._slow_steps: deque[tuple[int, float]] = deque()  # (forget at, seconds), each slower than the next
         self._slowest = dict.fromkeys(_LEAST, 0.0)
 
@@ -46,10 +47,10 @@ class Limits:
     def of(self, phase: Phase) -> Limit:
         if phase is Phase.OUTSIDE:
             return NEVER
-        if fixed := self.fixed.get(phase.name.lower()):
-            return Limit(fixed, fixed)
-        least, slowest = _LEAST[phase], self._slowest[phase]
-        return Limit(max(least.report, _REPORT_FACTOR * slowest), max(least.exit, _EXIT_FACTOR * slowest))
+        least, slowest, name = _LEAST[phase], self._slowest[phase], phase.name.lower()
+        report = self.settings.report_limits.get(name) or max(least.report, _REPORT_FACTOR * slowest)
+        exit_ = self.settings.exit_limits.get(name) or max(least.exit, _EXIT_FACTOR * slowest, report)
+        return Limit(min(report, exit_), exit_)  # no job is ended without a verdict
 
     def first_look(self) -> float:
         """When to look for proof of a fault, which need not wait for any limit."""

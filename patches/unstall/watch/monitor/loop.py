@@ -48,7 +48,7 @@ class Monitor:
         while node.ranks:
             first = min(node.ranks, key=lambda rank: rank.number)
             self._about, self._settings = first.about, WatchSettings(**first.about["settings"])
-            node.limits.fixed = self._settings.limits
+            node.limits.settings = self._settings
             is_last_round = not node.living
             self._notice_recovery()
             if ruling := self._confer():

@@ -1,0 +1,95 @@
+"""The one parser of settings. `UNSTALL_NAME` beats the argument or config key `name`, and a flag sets the variable."""
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from unstall.errors import UnstallError
+
+_ON = ("on", "1", "true", "yes")
+_OFF = ("off", "0", "false", "no")
+_DURATION = re.compile(r"(.*?)([smh]?)", re.DOTALL)
+_SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600}
+
+
+class Given(NamedTuple):
+    """A setting's value as the user gave it, with the name under which they did, for error messages."""
+
+    value: Any
+    source: str
+
+    def refuse(self, rule: str) -> UnstallError:
+        return UnstallError(f"{self.source} is {self.value!r}. {rule}")
+
+    def seconds(self) -> float:
+        """From `90`, `90s`, `5m` or `2h`."""
+        number, unit = _DURATION.fullmatch(str(self.value).strip().lower()).groups()  # type: ignore[union-attr]
+        try:
+            seconds = float(number) * _SECONDS_IN[unit]
+        except ValueError:
+            seconds = math.nan
+        if not 0 < seconds < math.inf:
+            raise self.refuse("It must be a number of seconds above 0, or a time such as 90s, 5m or 2h.")
+        return seconds
+
+    def count(self, rule: str, most: float = math.inf) -> int:
+        if not (str(self.value).isdecimal() and int(self.value) <= most):
+            raise self.refuse(rule)
+        return int(self.value)
+
+    def choice(self, choices: Sequence[str]) -> str:
+        word = str(self.value).lower()
+        if word not in choices:
+            raise self.refuse(f"Use {' or '.join(choices)}.")
+        return word
+
+    def folder(self) -> str:
+        """An absolute path, which need not exist yet. Empty if none was given."""
+        text = str(self.value)
+        if not text:
+            return ""
+        if "://" in text:
+            raise self.refuse("It must be a folder on a file system.")
+        folder = nearest = os.path.abspath(os.path.expanduser(text))
+        while not os.path.exists(nearest):
+            nearest = os.path.dirname(nearest)
+        if not os.path.isdir(nearest):
+            raise UnstallError(f"{self.source} is {text!r}, but {nearest} is a file. It must be a folder.")
+        return folder
+
+
+def variable_name(setting: str) -> str:
+    return f"UNSTALL_{setting.upper()}"
+
+
+def flag_name(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"
+
+
+def from_environment(setting: str) -> Given | None:
+    text = os.environ.get(variable_name(setting), "").strip()
+    return Given(text, variable_name(setting)) if text else None
+
+
+def given(setting: str, argument: Any, default: Any) -> Given:
+    """The variable, or else the argument, or else the default."""
+    return from_environment(setting) or Given(default if argument is None else argument, setting)
+
+
+def is_on(variable: str) -> bool:
+    return _word(variable) in _ON
+
+
+def is_off(variable: str = "UNSTALL") -> bool:
+    return _word(variable) in _OFF
+
+
+def check_main_switch() -> None:
+    if _word("UNSTALL") not in ("", *_ON, *_OFF):
+        raise UnstallError(f"UNSTALL={_word('UNSTALL')} is not understood. Use UNSTALL=off, or unset it.")
+
+
+def _word(variable: str) -> str:
+    return os.environ.get(variable, "").strip().lower()
