@@ -5,6 +5,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 State = Literal["applied", "waiting", "skipped", "not_needed", "off"]
+Layer = Literal["never_block", "remove_causes", "survive"]
+LAYER_TITLES: dict[Layer, str] = {
+    "never_block": "Never block by accident",
+    "remove_causes": "Remove the known causes",
+    "survive": "Survive the rest",
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,8 @@ class Patch:
     requires: tuple["Patch", ...] = ()
     needed_in: str = ""
     """The range of the library's versions that have the defect, if not all."""
+    layer: Layer | None = None
+    """What it is for: taking a host sync out of the step, preventing a hang, or getting past one."""
 
     def modules(self, package: str) -> set[str]:
         # The package too: it has its version only once its own import has finished.

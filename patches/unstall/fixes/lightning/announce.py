@@ -33,6 +33,7 @@ def _call_setup_hook(original: Callable[..., Any], trainer: Any, *args: Any, **k
 
 PATCH = Patch(
     name="announce",
+    layer="survive",
     why="Nothing in the job's log says which patches it ran with.",
     library=replace(LIGHTNING, versions=">=2.0"),  # most useful on a release that the others skip
     targets=(Target(SETUP, _call_setup_hook),),

@@ -26,6 +26,7 @@ def _reads_metrics(bar: Any) -> bool:
 
 PATCH = Patch(
     name="bar_reduction",
+    layer="remove_causes",
     why="At an epoch's end, the progress bar starts to reduce the epoch's metrics on rank 0 alone.",
     library=LIGHTNING,
     targets=(

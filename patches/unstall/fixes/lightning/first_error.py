@@ -118,6 +118,7 @@ def _handle_interrupt(original: Callable[..., Any], trainer: Any, *args: Any, **
 
 PATCH = Patch(
     name="first_error",
+    layer="remove_causes",
     why="An error on one rank is never printed if an `on_exception` callback then starts a collective.",
     library=LIGHTNING,
     targets=(Target(RUN, _run), Target(HANDLE_INTERRUPT, _handle_interrupt)),

@@ -35,6 +35,7 @@ def _agree_first(original: Callable[..., Any], trainer: Any) -> Any:
 
 PATCH = Patch(
     name="log_dir",
+    layer="remove_causes",
     why="Reading `trainer.log_dir` on some ranks only hangs the job.",
     library=LIGHTNING,
     targets=(

@@ -21,6 +21,7 @@ def _to(original: Callable[..., Any], metric: Any, *args: Any, **kwargs: Any) ->
 
 PATCH = Patch(
     name="log_move",
+    layer="never_block",
     why="Each `self.log` call copies its stored metric to the device that it is already on.",
     library=LIGHTNING,
     needed_in=">=2.4",

@@ -45,6 +45,7 @@ def _update(original: Callable[..., None], metric: Any, value: Any, batch_size: 
 
 PATCH = Patch(
     name="log_overhead",
+    layer="never_block",
     why="Each `self.log` call inspects `training_step`'s signature again, and copies its value twice.",
     library=LIGHTNING,
     targets=(

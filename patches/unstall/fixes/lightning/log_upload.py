@@ -52,6 +52,7 @@ def _plain_dtype(original: Callable[..., Any], number: Any, name: str) -> Any:
 
 PATCH = Patch(
     name="log_upload",
+    layer="never_block",
     why="`self.log` of a number or CPU tensor waits for the stream.",
     library=LIGHTNING,
     targets=(reviewed(".core.module:LightningModule._LightningModule__to_tensor", _to_tensor),),

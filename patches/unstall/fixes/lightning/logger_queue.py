@@ -135,6 +135,7 @@ def _flush_what_finishes(trainer: Any) -> None:
 
 PATCH = Patch(
     name="logger_queue",
+    layer="never_block",
     why="Every logged metric is read back on each logging step.",
     library=LIGHTNING,
     targets=(

@@ -91,6 +91,7 @@ def _read_in_place(metrics: dict[str, Any]) -> dict[str, Any]:
 
 PATCH = Patch(
     name="progress_bar",
+    layer="never_block",
     why="Every `prog_bar` metric is read back several times a step, on every rank.",
     library=LIGHTNING,
     targets=(

@@ -86,6 +86,7 @@ def _grant(trainer: Any, request: _Request) -> None:
 
 PATCH = Patch(
     name="requeue",
+    layer="remove_causes",
     why="Slurm's requeue signal starts a checkpoint in mid-step, and only on the ranks that it reaches.",
     library=LIGHTNING,
     targets=(

@@ -23,6 +23,7 @@ def _on_batch_end(original: Callable[..., None], connector: Any) -> None:
 
 PATCH = Patch(
     name="run_ahead",
+    layer="never_block",
     why="With no syncs, nothing keeps the host within two steps of the device.",
     library=LIGHTNING,
     targets=(Target(BATCH_END, _on_batch_end),),

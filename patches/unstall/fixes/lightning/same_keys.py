@@ -199,6 +199,7 @@ def _before_collective(run: _Run, name: str, group: Any, size: int, args: tuple[
 
 PATCH = Patch(
     name="same_keys",
+    layer="remove_causes",
     why="`sync_dist` keys that differ between ranks hang the job, or are averaged with each other.",
     library=LIGHTNING,
     targets=(

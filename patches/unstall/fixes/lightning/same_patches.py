@@ -67,6 +67,7 @@ def _read_sides(store: Any, world_size: int) -> dict[str, list[int]]:
 
 PATCH = Patch(
     name="same_patches",
+    layer="remove_causes",
     why="Ranks that run different patches or NCCL releases can hang at the first step.",
     library=LIGHTNING,
     targets=(reviewed(SETUP, _call_setup_hook),),

@@ -53,6 +53,7 @@ def _teardown(original: Callable[..., None], connector: Any) -> None:
 
 PATCH = Patch(
     name="sigterm",
+    layer="never_block",
     why="Every step of a multi-rank job waits for a broadcast of the SIGTERM flag.",
     library=LIGHTNING,
     needed_in=">=2.5.2",

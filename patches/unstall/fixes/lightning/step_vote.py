@@ -71,6 +71,7 @@ def _run_stage(original: Callable[..., Any], trainer: Any) -> Any:
 
 PATCH = Patch(
     name="step_vote",
+    layer="never_block",
     why="Each stop or checkpoint decision has a broadcast of its own every step.",
     library=LIGHTNING,
     targets=(Target(BATCH_END, _cast), Target(RUN_STAGE, _run_stage)),

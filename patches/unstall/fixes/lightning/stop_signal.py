@@ -93,6 +93,7 @@ def _init_worker(signals: frozenset[int], users_init: Callable[[int], None] | No
 
 PATCH = Patch(
     name="stop_signal",
+    layer="survive",
     why="SIGTERM during the sanity check, or to the data workers too, ends a NeMo job with no checkpoint.",
     library=LIGHTNING,
     targets=(

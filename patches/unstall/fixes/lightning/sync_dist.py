@@ -29,6 +29,7 @@ def _reduce(original: Callable[..., Any], result: Any, group: Any = None, reduce
 
 PATCH = Patch(
     name="sync_dist",
+    layer="never_block",
     why="A barrier before each `sync_dist=True` reduction waits for the device.",
     library=Library(("lightning_fabric", "lightning.fabric"), LIGHTNING.versions),
     targets=(reviewed(".utilities.distributed:_sync_ddp", _reduce),),

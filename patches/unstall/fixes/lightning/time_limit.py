@@ -34,6 +34,7 @@ def _check_time_remaining(original: Callable[..., None], timer: Any, trainer: An
 
 PATCH = Patch(
     name="time_limit",
+    layer="never_block",
     why="`max_time` and `max_time_per_run` wait for two broadcasts every step.",
     library=LIGHTNING,
     targets=(

@@ -24,6 +24,7 @@ def _on_train_batch_end(original: Callable[..., None], saver: Any, trainer: Any,
 
 PATCH = Patch(
     name="timed_checkpoint",
+    layer="never_block",
     why="`train_time_interval` waits for two broadcasts every step.",
     library=LIGHTNING,
     targets=(reviewed(".callbacks.model_checkpoint:ModelCheckpoint.on_train_batch_end", _on_train_batch_end),),

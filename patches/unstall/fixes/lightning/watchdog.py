@@ -170,6 +170,7 @@ def _pre_backward(original: Callable[..., None], strategy: Any, *args: Any, **kw
 
 PATCH = Patch(
     name="watchdog",
+    layer="survive",
     why="A hang shows after 30 minutes or never, with no word of which rank or line caused it.",
     library=LIGHTNING,
     targets=(

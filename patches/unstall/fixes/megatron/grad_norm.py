@@ -84,6 +84,7 @@ def _chained_norm(original: Callable[..., Any], optimizer: Any) -> Any:
 
 PATCH = Patch(
     name="grad_norm",
+    layer="never_block",
     why="megatron-core's optimizer reads the gradient norm back.",
     library=NEMO,
     needed_in=NEMO_2,

@@ -97,6 +97,7 @@ def _setup(original: Callable[..., None], strategy: Any, *args: Any, **kwargs: A
 
 PATCH = Patch(
     name="nan_check",
+    layer="never_block",
     why="`check_for_nan_in_grad` waits twice for each bucket during backward, and raises on one rank only.",
     library=NEMO,
     needed_in=NEMO_2,

@@ -42,6 +42,7 @@ def _on_batch_end(original: Callable[..., None], callback: Any, name: str, train
 
 PATCH = Patch(
     name="delta_timing",
+    layer="never_block",
     why="`DeltaTimingCallback` with `sync_cuda` waits for the whole device after each batch.",
     library=NEMO,
     needed_in=">=2.1",

@@ -39,6 +39,7 @@ def _clip(original: Callable[..., Any], parameters: Any, max_norm: float, norm_t
 
 PATCH = Patch(
     name="grad_clip",
+    layer="never_block",
     why="Gradient clipping reads the norm back, unless the optimizer is distributed Adam.",
     library=NEMO,
     needed_in="<2",

@@ -44,6 +44,7 @@ def _initialize_model_parallel(original: Callable[..., Any], *args: Any, **kwarg
 
 PATCH = Patch(
     name="group_timeouts",
+    layer="survive",
     why="The job's timeout does not reach Megatron's process groups.",
     library=NEMO,
     targets=(Target("megatron.core.parallel_state:initialize_model_parallel", _initialize_model_parallel),),

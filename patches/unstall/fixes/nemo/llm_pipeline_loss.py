@@ -26,6 +26,7 @@ class _TorchWithQuietScalars:
 
 PATCH = Patch(
     name="llm_pipeline_loss",
+    layer="never_block",
     why="In NeMo 2, every pipeline stage but the last uploads a zero loss.",
     library=NEMO,
     needed_in=NEMO_2,

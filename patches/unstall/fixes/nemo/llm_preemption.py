@@ -19,6 +19,7 @@ def _on_train_start(original: Callable[..., None], callback: Any, trainer: Any, 
 
 PATCH = Patch(
     name="llm_preemption",
+    layer="never_block",
     why="`nemo.lightning`'s SIGTERM check waits for a broadcast every step, and hears only rank 0.",
     library=NEMO,
     needed_in=NEMO_2,

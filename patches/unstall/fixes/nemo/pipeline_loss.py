@@ -24,6 +24,7 @@ def _get_schedule(original: Callable[..., Any]) -> Callable[..., Any]:
 
 PATCH = Patch(
     name="pipeline_loss",
+    layer="never_block",
     why="Every pipeline stage but the last uploads a zero loss.",
     library=NEMO,
     needed_in="<2",

@@ -31,6 +31,7 @@ def on_train_batch_end(original: Callable[..., None], callback: Any, trainer: An
 
 PATCH = Patch(
     name="preemption",
+    layer="never_block",
     why="`exp_manager`'s SIGTERM check waits for a broadcast every step, and hears only rank 0.",
     library=NEMO,
     targets=(

@@ -38,6 +38,7 @@ def _on_train_batch_end(original: Callable[..., None], printer: Any, trainer: An
 
 PATCH = Patch(
     name="progress_printer",
+    layer="never_block",
     why="NeMo 2's line for each step reads that step's metrics back.",
     library=NEMO,
     needed_in=NEMO_2,

@@ -25,6 +25,7 @@ def _length(original: Callable[[Any], int], sampler: Any) -> int:
 
 PATCH = Patch(
     name="resumed_length",
+    layer="survive",
     why="A resumed job ends its epoch early and repeats samples, or near the end of its data cannot start.",
     library=NEMO,
     needed_in="<2",

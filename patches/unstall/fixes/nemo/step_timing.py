@@ -97,6 +97,7 @@ def _on_train_batch_end(
 
 PATCH = Patch(
     name="step_timing",
+    layer="never_block",
     why="Logging a step's timing waits for that step.",
     library=NEMO,
     targets=(

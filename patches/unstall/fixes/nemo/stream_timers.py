@@ -55,6 +55,7 @@ def _reduction_fn(original: Callable[..., Any], timer: Any) -> Callable[[list[An
 
 PATCH = Patch(
     name="stream_timers",
+    layer="never_block",
     why="A `sync_cuda` timer waits for the whole device at each start and stop.",
     library=NEMO,
     targets=(

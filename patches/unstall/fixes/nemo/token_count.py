@@ -28,6 +28,7 @@ def _reduce(original: Callable[..., Any], reduction: Any, microbatches: Any) -> 
 
 PATCH = Patch(
     name="token_count",
+    layer="never_block",
     why="Averaging the loss reads each microbatch's token count back.",
     library=NEMO,
     needed_in=NEMO_2,

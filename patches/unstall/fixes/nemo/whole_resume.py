@@ -127,6 +127,7 @@ def _tidy(folder: Path, saver: Any, resumed_from: str) -> None:
 
 PATCH = Patch(
     name="whole_resume",
+    layer="survive",
     why="After a kill during a save, `resume_if_exists` can pick a torn checkpoint, fail, or delete a whole one.",
     library=NEMO,
     needed_in="<2",

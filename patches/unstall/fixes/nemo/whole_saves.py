@@ -108,6 +108,7 @@ def _is_sharded(strategy: Any) -> bool:
 
 PATCH = Patch(
     name="whole_saves",
+    layer="survive",
     why="A kill during a save can leave neither the new checkpoint nor the previous one whole.",
     library=NEMO,
     needed_in="<2",

@@ -43,6 +43,7 @@ def _on_batch_end(original: Callable[..., None], connector: Any) -> None:
 
 PATCH = Patch(
     name="foreign_context",
+    layer="remove_causes",
     why="Nothing reports a rank that makes a CUDA context on another rank's GPU, which can deadlock.",
     library=LIGHTNING,
     targets=(Target(RUN_STAGE, _run_stage), Target(BATCH_END, _on_batch_end)),

@@ -23,6 +23,7 @@ def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 PATCH = Patch(
     name="idle_pin",
+    layer="remove_causes",
     why="Nothing says that a job runs on torch's own NCCL although another is pinned.",
     library=TORCH,
     targets=(Target(NEW_GROUP, _new_group),),

@@ -31,6 +31,7 @@ def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 PATCH = Patch(
     name="net_plugin",
+    layer="remove_causes",
     why="An old InfiniBand net plugin stops after 2^31 sends, whichever NCCL is loaded.",
     library=TORCH,
     targets=(Target(NEW_GROUP, _new_group),),

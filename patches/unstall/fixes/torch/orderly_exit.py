@@ -150,6 +150,7 @@ def _announce_leaving() -> Callable[[], bool]:
 
 PATCH = Patch(
     name="orderly_exit",
+    layer="survive",
     why="A hang or abort in NCCL's teardown fails a finished run.",
     library=TORCH,
     targets=(

@@ -24,6 +24,7 @@ def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 PATCH = Patch(
     name="watchdog_defaults",
+    layer="survive",
     why="A timeout can hang in NCCL's abort, and leaves no record of the collectives.",
     library=TORCH,
     targets=(Target(NEW_GROUP, _new_group),),
