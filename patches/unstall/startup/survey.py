@@ -10,6 +10,7 @@ from typing import Any
 from unstall import api
 from unstall.engine import engine
 from unstall.engine.fit import loaded_version
+from unstall.engine.patch import LAYER_TITLES
 from unstall.fixes import PATCHES
 from unstall.startup.environment import how_armed
 from unstall.train.install import allow_import_without_gpu
@@ -28,7 +29,7 @@ def survey() -> dict[str, Any]:
         "python": sys.executable,
         "switched_on_by": how_armed(),
         "libraries": {package: loaded_version(package) for package in packages if package in sys.modules},
-        "patches": [dataclasses.asdict(status) for status in api.status()],
+        "patches": [dataclasses.asdict(engine.status(patch)) | {"layer": patch.layer} for patch in PATCHES],
     }
 
 
@@ -39,10 +40,15 @@ def as_text(report: dict[str, Any]) -> str:
         headline = f"Off for {report['python']}. With `unstall apply` or `unstall run`, a job would get this:"
     libraries = ", ".join(f"{name} {version}" for name, version in report["libraries"].items()) or "none loaded"
     width = max(len(patch["name"]) for patch in report["patches"])
-    rows = [
-        f"{p['name']:{width}}  {p['state'].replace('_', ' '):10}  {p['reason']}".rstrip() for p in report["patches"]
-    ]
-    return "\n".join([headline, f"Libraries: {libraries}", "", *rows])
+    lines = [headline, f"Libraries: {libraries}"]
+    for layer, title in LAYER_TITLES.items():
+        lines += ["", f"{title}:"]
+        lines += [_row(patch, width) for patch in report["patches"] if patch["layer"] == layer]
+    return "\n".join(lines)
+
+
+def _row(patch: dict[str, Any], width: int) -> str:
+    return f"{patch['name']:{width}}  {patch['state'].replace('_', ' '):10}  {patch['reason']}".rstrip()
 
 
 @contextlib.contextmanager

@@ -1,0 +1,22 @@
+"""The manual's tables of patches, made from their records."""
+
+from collections.abc import Sequence
+
+from unstall.engine.patch import LAYER_TITLES, Patch
+
+
+def tables_by_layer(patches: Sequence[Patch]) -> str:
+    """Markdown: a heading and a table for each layer."""
+    return "\n\n".join(
+        f"### {title}\n\n{_table([patch for patch in patches if patch.layer == layer])}"
+        for layer, title in LAYER_TITLES.items()
+    )
+
+
+def _table(patches: Sequence[Patch]) -> str:
+    rows = [("Patch", "Without it", "For", "Needs", "Can go when"), ("---",) * 5]
+    for patch in patches:
+        library = f"{patch.library.packages[0]} `{patch.needed_in or patch.library.versions}`"
+        needs = ", ".join(f"`{needed.name}`" for needed in patch.requires)
+        rows.append((f"[`{patch.name}`]({patch.upstream})", patch.why, library, needs, patch.drop_when))
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
