@@ -1,15 +1,21 @@
 import functools
 import importlib
+import inspect
+import itertools
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
+import wrapt
 
 import unstall
 from unstall.engine import Library, Patch, Settings, Target, engine
 from unstall.engine.fingerprint import fingerprint
+from unstall.engine.patch import LAYER_TITLES
 from unstall.engine.patch_set import PatchSet
+from unstall.engine.review import unreviewed_bodies
+from unstall.fixes import PATCHES
 
 SOURCE = """
 __version__ = "1.21.0rc0+b850d14"
@@ -77,12 +83,89 @@ def test_revert_cancels_a_waiting_patch(library):
     assert library().greet() == "hello"
 
 
-def test_revert_keeps_a_strangers_wrapper(library):
+STRANGERS = {
+    "wraps": lambda ours: functools.wraps(ours)(lambda: ours() + "!"),
+    "wrapt": lambda ours: wrapt.FunctionWrapper(ours, lambda wrapped, *_: wrapped() + "!"),
+    "bare": lambda ours: lambda: ours() + "!",
+}
+
+
+@pytest.mark.parametrize("stranger", STRANGERS)
+def test_revert_keeps_a_strangers_wrapper(library, stranger):
     module, patch_set = library(), applied(LOUD)
-    ours = module.greet
-    theirs = module.greet = functools.wraps(ours)(lambda: ours() + "!")
+    theirs = module.greet = STRANGERS[stranger](module.greet)
+    for _ in range(2):
+        assert module.greet() == "HELLO!"
+        patch_set.revert()
+        assert module.greet is theirs
+        assert module.greet() == "hello!"
+        patch_set.apply((LOUD,), Settings())
+
+
+def signing(name, *waits_for):
+    """A patch that adds its name to the greeting, once the modules in `waits_for` are imported."""
+    targets = [Target("some_library:greet", lambda original: f"{original()} {name}")]
+    return replace(LOUD, name=name, targets=(*targets, *(Target(f"{module}:ready") for module in waits_for)))
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(["apply", "plug_a", "plug_b", "plug_c"])), ids="-".join)
+def test_wrappers_keep_the_order_of_the_list_whichever_is_bound_first(library, tmp_path, monkeypatch, order):
+    for name in "abc":
+        (tmp_path / f"plug_{name}.py").write_text("def ready(): pass")
+        monkeypatch.delitem(sys.modules, f"plug_{name}", raising=False)
+    module = library()
+    stock = module.greet
+    for step in order:
+        if step == "apply":
+            patch_set = applied(*(signing(name, f"plug_{name}") for name in "abc"))
+        else:
+            importlib.import_module(step)
+    greeting = module.greet()
     patch_set.revert()
-    assert (module.greet, module.greet()) == (theirs, "hello!")
+    assert (greeting, module.greet) == ("hello a b c", stock)
+
+
+def test_an_outermost_set_stays_outside_and_either_set_can_go_first(library):
+    module = library()
+    stock, outer = module.greet, PatchSet(outermost=True)
+    outer.apply((signing("outer"),), Settings())
+    alias = module.greet
+    inner = applied(signing("a"), signing("b"))
+    assert module.greet() == alias() == "hello a b outer"
+    outer.revert()
+    assert module.greet() == "hello a b"
+    inner.revert()
+    assert module.greet is stock
+
+
+def test_every_wrapper_sees_stocks_name_and_signature(library):
+    def describe(original):
+        return f"{original()} {original.__module__}.{original.__name__}{inspect.signature(original)}"
+
+    module = library()
+    applied(signing("a"), replace(LOUD, targets=(Target("some_library:greet", describe),)))
+    assert module.greet() == "hello a some_library.greet()"
+
+
+def test_an_alias_in_another_slot_gets_a_chain_of_its_own(library):
+    module = library()
+    applied(signing("a"))
+    module.welcome = module.greet
+    applied(replace(LOUD, targets=(Target("some_library:welcome", shout),)))
+    assert (module.greet(), module.welcome()) == ("hello a", "HELLO A")
+
+
+def test_a_review_finds_each_unknown_body_once_under_our_wrappers(library):
+    module = library()
+    known = fingerprint(module.greet)
+    targets = (
+        Target("some_library:greet", shout, frozenset([known])),
+        Target("some_library:Door.state", None, frozenset()),
+    )
+    applied(LOUD)
+    (body,) = unreviewed_bodies([replace(LOUD, targets=targets)] * 2)
+    assert (body.path, body.release) == ("some_library:Door.state", "some_library 1.21.0rc0+b850d14")
+    assert '"shut"' in body.source
 
 
 @pytest.mark.parametrize(
@@ -141,6 +224,10 @@ def states(**arguments):
     unstall.apply(**arguments)
     engine.import_targets()
     return {status.name: status.state for status in unstall.status()}
+
+
+def test_every_patch_has_a_layer():
+    assert {patch.layer for patch in PATCHES} == set(LAYER_TITLES)
 
 
 def test_every_patch_fits_the_pinned_stack():

@@ -6,9 +6,10 @@ from types import FunctionType
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from unstall.engine.binding import Slot
+from unstall.engine.chain import stock_function
 from unstall.engine.fingerprint import fingerprint
 from unstall.engine.patch import Patch, State, Target
+from unstall.engine.slot import Slot
 
 
 def loaded_version(package: str) -> str:
@@ -43,7 +44,7 @@ def drift(target: Target, package: str) -> str | None:
     if target.substitute is None and not isinstance(slot.function(), FunctionType):
         return f"{path} is not a plain function"
     try:
-        if target.fingerprints is not None and fingerprint(slot.stock_function()) not in target.fingerprints:
+        if target.fingerprints is not None and fingerprint(stock_function(slot)) not in target.fingerprints:
             return f"{path} differs from the code that the patch was written for"
     except (OSError, SyntaxError, TypeError):
         return f"the source of {path} cannot be read"

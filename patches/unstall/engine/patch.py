@@ -26,7 +26,7 @@ class Target:
     path: str
     """`module:function` or `module:Class.member`, a method or property. A leading dot stands for the package."""
     wrapper: Callable[..., Any] | None = None
-    """Called with the original, then the caller's arguments. None if the patch only relies on this code."""
+    """Called with the rest of the chain, then the caller's arguments. None if the patch only relies on this code."""
     fingerprints: frozenset[str] | None = None
     """The bodies that the patch is known to suit. Needed wherever it replaces or relies on one."""
     substitute: Callable[[Any], Any] | None = None

@@ -8,10 +8,12 @@ from types import ModuleType
 
 import wrapt
 
-from unstall.engine.binding import Binding, Slot
+from unstall.engine.binding import Binding
+from unstall.engine.chain import OUTERMOST
 from unstall.engine.fit import drift, version_misfit
 from unstall.engine.patch import Patch, PatchStatus, State
 from unstall.engine.settings import Settings
+from unstall.engine.slot import Slot
 from unstall.errors import UnstallError
 
 # With several packages, a patch's state is the first of these that any of them has.
@@ -19,7 +21,10 @@ _PRECEDENCE: tuple[State, ...] = ("applied", "skipped", "waiting", "off", "not_n
 
 
 class PatchSet:
-    def __init__(self) -> None:
+    """Binds each patch once its library is imported. An `outermost` set wraps outside the patches of `engine`."""
+
+    def __init__(self, outermost: bool = False) -> None:
+        self._outermost = outermost
         self.settings = Settings()
         self._patches: Sequence[Patch] = ()
         self._settled: dict[tuple[str, str], tuple[State, str]] = {}  # by patch name and package
@@ -28,7 +33,7 @@ class PatchSet:
         self._imported: set[str] = set()
 
     def apply(self, patches: Sequence[Patch], settings: Settings) -> None:
-        """`patches` lists each patch after those that it requires."""
+        """`patches` lists each patch after those that it requires. It also orders the wrappers: see `engine.chain`."""
         if (patches, settings) == (self._patches, self.settings):
             return
         self.revert()
@@ -110,7 +115,8 @@ class PatchSet:
             if reason := drift(target, package):
                 return "skipped", reason
         changed = (target for target in patch.targets if target.wrapper or target.substitute)
-        self._bindings += [Binding(Slot.find(target.path_in(package)), target) for target in changed]
+        position = OUTERMOST if self._outermost else self._patches.index(patch)
+        self._bindings += [Binding(Slot.find(target.path_in(package)), target, position) for target in changed]
         return "applied", ""
 
 

@@ -1,4 +1,4 @@
-"""Every patch, each after those that it requires."""
+"""Every patch, each after those that it requires. The list also orders their wrappers: see `engine.chain`."""
 
 from unstall.fixes.lightning import (
     announce,

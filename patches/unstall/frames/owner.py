@@ -65,6 +65,11 @@ def is_plumbing(module_name: str) -> bool:
     return module_name.partition(".")[0] in _PLUMBING
 
 
+def is_below_frameworks(module_name: str) -> bool:
+    """As `is_plumbing`, for a search that may end at a line of Lightning's or torchmetrics' own."""
+    return module_name.partition(".")[0] in (_OUR_PACKAGE, "torch", *_DECORATORS)
+
+
 def owner_of_file(file: str) -> Owner:
     """For a path that `recorded_path` or `printed_path` has cut."""
     package, slash, _ = file.partition("/")

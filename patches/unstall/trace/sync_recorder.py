@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import linecache
-import os
 import sys
 import traceback
 import warnings
@@ -17,9 +16,9 @@ from weakref import WeakSet
 from unstall.device.lazy_torch import torch
 from unstall.engine import Target
 from unstall.engine.binding import Binding, Slot
+from unstall.frames.owner import is_below_frameworks
 
 _SYNC_WARNING = "called a synchronizing CUDA operation"
-_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @dataclass(frozen=True)
@@ -102,16 +101,8 @@ class SyncRecorder:
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
         # What a dispatch mode does with an operator is not the place that asked for it.
         in_modes = [depth for depth, frame in enumerate(frames) if frame.f_code.co_name == "__torch_dispatch__"]
-        plumbing = (
-            _OUR_FOLDER,
-            os.path.dirname(torch.__file__) + os.sep,
-            os.path.dirname(warnings.__file__) + os.sep + "warnings",
-        )
-        callers = (
-            frame
-            for frame in frames[max(in_modes, default=-1) + 1 :]
-            if not frame.f_code.co_filename.startswith(plumbing)
-        )
+        outside_modes = frames[max(in_modes, default=-1) + 1 :]
+        callers = (frame for frame in outside_modes if not is_below_frameworks(str(frame.f_globals.get("__name__"))))
         frame = next(callers, frames[-1])
         self.counts[Site(kind, frame.f_code.co_filename, frame.f_lineno)] += 1
 

@@ -1,7 +1,6 @@
 """`unstall run --trace-syncs`: watch a few of Lightning's steady steps, then list the lines that waited."""
 
 import atexit
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,7 @@ from unstall.device.lazy_torch import torch
 from unstall.engine import Patch, Settings, Target
 from unstall.engine.patch_set import PatchSet
 from unstall.fixes.lightning import LIGHTNING, RUN_STAGE, SOURCE
+from unstall.messages import say
 from unstall.trace.advice import usual_fix
 from unstall.trace.sync_recorder import SyncRecorder
 
@@ -45,18 +45,18 @@ class _Trace:
         atexit.unregister(self._report)
         # The first and last pipeline stages differ; thousands of copies would help nobody.
         if trainer.global_rank in (0, trainer.world_size - 1):
-            sys.stderr.write(_as_text(self._recorder, trainer.global_rank))
+            say(_as_text(self._recorder, trainer.global_rank))
 
 
 def _as_text(recorder: SyncRecorder, rank: int) -> str:
     if not recorder.steps:
-        return f"\nunstall: no syncs were traced. That needs more than {WARM_UP_STEPS} training steps on a GPU.\n"
+        return f"no syncs were traced. That needs more than {WARM_UP_STEPS} training steps on a GPU."
     total = recorder.counts.total() / recorder.steps
-    lines = ["", f"unstall: rank {rank} made {total:.1f} host syncs a step, over {recorder.steps} steady steps."]
+    lines = [f"rank {rank} made {total:.1f} host syncs a step, over {recorder.steps} steady steps."]
     for site, count in recorder.counts.most_common():
         lines += [f"{count / recorder.steps:6.1f}  {site.file}:{site.line} ({site.kind})"]
         lines += [f"        {site.source}", f"        Fix: {usual_fix(site)}"]
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines)
 
 
 def install() -> None:
@@ -73,4 +73,4 @@ def install() -> None:
         upstream=f"{SOURCE}/pytorch/loops/training_epoch_loop.py#L176",
         drop_when="never",
     )
-    PatchSet().apply((patch,), Settings())
+    PatchSet(outermost=True).apply((patch,), Settings())
