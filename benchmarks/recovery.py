@@ -110,7 +110,8 @@ def run(scenario: Scenario, folder: Path) -> tuple[int, list[Entry]]:
     package = folder / "plugin" / "faults-0.dist-info"
     package.mkdir(parents=True)
     (package / "METADATA").write_text("Name: faults\nVersion: 0\n")
-    (package / "entry_points.txt").write_text("[pytorch_lightning.callbacks_factory]\nfaults=recovery_faults:Faults\n")
+    entry_point = "[pytorch_lightning.callbacks_factory]\nfaults=recovery_faults:callbacks\n"
+    (package / "entry_points.txt").write_text(entry_point)
     environment = os.environ | emulated_gpus(devices=2)
     environment |= {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), environment["PATH"]]),

@@ -5,12 +5,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+from injecting.injector import Injector, Moment
 from lightning_api import Callback, Trainer
-from soaking import gauges
+from soaking import faults, gauges
 from soaking.aged_link import AgedLink
-from soaking.faults import Injector
-from soaking.journal import Journal, rank_path
-from soaking.plan import Plan
+from soaking.journal import Journal, rank_path, samples_folder
+from soaking.plan import Fault, Plan
 from unstall.device.scalars import Readback
 
 
@@ -19,7 +19,7 @@ class Sampler(Callback):
 
     def __init__(self, out: Path) -> None:
         plan = Plan.read(out)
-        self._out, self._every, self._injector = out, plan.sample_every, Injector(out, plan.faults)
+        self._out, self._every, self._faults = out, plan.sample_every, plan.faults
         self._link = AgedLink(out / "libibverbs.so", plan.send_limit_at) if plan.send_limit_at else None
         self._loss: tuple[int, Readback] | None = None
         self._journal: Journal | None = None
@@ -32,6 +32,12 @@ class Sampler(Callback):
         if self._link:
             self._link.connect(on_refusal=lambda sends: self.write("send_refused", trainer, sends=sends))
 
+        def announce(fault: Fault) -> None:
+            self.write("fault", trainer, fault=fault.kind, survivable=fault.survivable)
+
+        injections = [faults.declare(fault, trainer.world_size, announce) for fault in self._faults]
+        self._injector = Injector(*injections, remember=samples_folder(self._out))
+
     def on_train_batch_end(self, trainer: Trainer, model: Any, outputs: Any, *args: Any) -> None:
         step = trainer.global_step
         if self._link:
@@ -42,12 +48,7 @@ class Sampler(Callback):
             self._write_gauges("gauges", trainer)
             if trainer.is_global_zero and self._loss is None:
                 self._loss = step, Readback({"loss": outputs["loss"]})
-        self._injector.end_step(
-            step,
-            trainer.global_rank,
-            trainer.world_size,
-            announce=lambda fault: self.write("fault", trainer, fault=fault.kind, survivable=fault.survivable),
-        )
+        self._injector.reach(Moment(trainer.global_rank, step), "batch_end")
 
     def on_validation_batch_end(self, trainer: Trainer, *args: Any) -> None:
         self._mark("validation_batch", trainer)

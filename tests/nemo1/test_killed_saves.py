@@ -1,6 +1,5 @@
 """whole_saves and whole_resume in the real job. A copy of the folder at some moment is what a kill then would leave."""
 
-import os
 import shutil
 import signal
 import sys
@@ -13,6 +12,9 @@ import torch
 
 import unstall
 from gpt_jobs import attempt, checkpoints, train
+from injecting.callback import InjectingCallback
+from injecting.faults import kill, tear_the_file
+from injecting.injector import fail_at
 from lightning_api import Callback, Trainer
 
 JOB = [
@@ -123,44 +125,27 @@ def test_a_kill_at_any_moment_resumes_from_the_newest_whole_checkpoint(tmp_path,
     assert not list(killed.rglob("*unfinished"))
 
 
-class KilledInFifthStep(Callback):
-    def on_before_optimizer_step(self, trainer, *args):
-        if trainer.global_step == 4:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-
 def test_stock_resumes_from_a_timed_checkpoint_as_if_nothing_had_happened(tmp_path):
     job = [*JOB, "model.tensor_model_parallel_size=1", "model.sequence_parallel=false", "trainer.devices=1"]
     job += ["trainer.val_check_interval=5", "trainer.max_steps=6", "unstall.checkpoint_minutes=0.00001"]
     (unbroken,), _ = train(tmp_path / "unbroken", job, ranks=1)
-    attempt(tmp_path / "job", job, ranks=1, callbacks=[KilledInFifthStep()])
+    attempt(tmp_path / "job", job, ranks=1, callbacks=[InjectingCallback(fail_at(0, 4, kill, place="optimizer"))])
     (resumed,), _ = train(tmp_path / "job", job, ranks=1, UNSTALL="off")
     assert resumed.series("consumed_samples") == [32, 40, 48]  # no save between step 3 and the validation
     assert resumed.logged_without_timings() == unbroken.logged_without_timings()[3:]
     assert resumed.weights == unbroken.weights
 
 
-class KilledWhileRankOneWrites(Callback):
-    """At step 4, rank 0 gets a head start on the -last checkpoint, and rank 1 dies with its part half written."""
-
-    def on_train_start(self, trainer, *args):
-        plugin, save = trainer.strategy.checkpoint_io, trainer.strategy.checkpoint_io.save_checkpoint
-
-        def save_half(checkpoint, path, **options):
-            save(checkpoint, path, **options)
-            if (trainer.global_rank, trainer.global_step) == (1, 4) and "-last" in path:
-                os.truncate(path, os.path.getsize(path) // 2)
-                previous, deadline = Path(path).parents[1] / "mp_rank_00", time.monotonic() + 60
-                while any(previous.glob("*step=2*-last.ckpt")) and time.monotonic() < deadline:
-                    time.sleep(0.05)
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        plugin.save_checkpoint = save_half
+def wait_for_rank_zeros_part(at):
+    previous, deadline = Path(at.path).parents[1] / "mp_rank_00", time.monotonic() + 60
+    while any(previous.glob("*step=2*-last.ckpt")) and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def test_we_resume_from_what_a_kill_left_of_stock_and_stock_resumes_from_us(tmp_path):
     job = tmp_path / "job"
-    outcomes = attempt(job, [*JOB, "trainer.devices=2"], ranks=2, callbacks=[KilledWhileRankOneWrites()], UNSTALL="off")
+    torn = fail_at(1, 4, tear_the_file, wait_for_rank_zeros_part, kill, place="last_checkpoint_written")
+    outcomes = attempt(job, [*JOB, "trainer.devices=2"], ranks=2, callbacks=[InjectingCallback(torn)], UNSTALL="off")
     assert outcomes[1].exit_code == -signal.SIGKILL
     ((name, step),) = whole_steps(job, None).items()
     assert (step, "last" in name) == (4, False)  # stock has lost both -last checkpoints

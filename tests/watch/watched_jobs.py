@@ -3,10 +3,8 @@
 python watched_jobs.py NAME        Lightning then starts the other ranks itself
 """
 
-import ctypes
 import json
 import os
-import signal
 import sys
 import threading
 import time
@@ -19,6 +17,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import nullgpu
 import unstall
+from injecting import faults
+from injecting.injector import EVERY_RANK, Injector, Moment, fail_at
 from lightning_api import LightningModule, OnExceptionCheckpoint, Trainer
 from ranks import launch
 
@@ -27,23 +27,27 @@ FAULT_STEP = 4
 
 
 class Rows(IterableDataset):
-    def __init__(self, count, blocks=False):
-        self.count, self.blocks = count, blocks
+    def __init__(self, count, before_row=None):
+        self.count, self.before_row = count, before_row
 
     def __iter__(self):
         for index in range(self.count):
-            if self.blocks and index == FAULT_STEP:
-                Path("worker.pid").write_text(str(os.getpid()))
-                os.read(os.pipe()[0], 1)
+            if self.before_row:
+                self.before_row(index)
             yield torch.full((4,), index / self.count)
 
 
 class Healthy(LightningModule):
     accelerator = "cpu"
+    injections = ()
 
     def __init__(self):
         super().__init__()
         self.layer = torch.nn.Linear(4, 1)
+        self.injector = Injector(*self.injections)
+
+    def reach(self, step, place="batch_start"):
+        self.injector.reach(Moment(self.global_rank, step, self.trainer), place)
 
     def run(self, trainer):
         trainer.fit(self)
@@ -52,6 +56,7 @@ class Healthy(LightningModule):
         pass
 
     def training_step(self, batch, step):
+        self.reach(self.global_step)
         self.during_step(step)
         return self.layer(batch).square().mean()
 
@@ -96,15 +101,11 @@ class SlowToPickle:
 
 
 class PassingStall(Healthy):
-    def during_step(self, step):
-        if self.is_at(1):
-            wait_for("report.json")
+    injections = (fail_at(1, FAULT_STEP, lambda at: wait_for("report.json")),)
 
 
 class MissingRank(Healthy):
-    def during_step(self, step):
-        if self.is_at(1):
-            time.sleep(1000)  # the line to blame
+    injections = (fail_at(1, FAULT_STEP, faults.hang),)
 
 
 class UnevenBatches(Healthy):
@@ -119,23 +120,30 @@ class SavesTogether(OnExceptionCheckpoint):
 
 
 class ExceptionCheckpoint(Healthy):
+    injections = (fail_at(1, FAULT_STEP, faults.raise_an_error),)
+
     def configure_callbacks(self):
         return SavesTogether(".")
 
-    def during_step(self, step):
-        if self.is_at(1):
-            raise ValueError("label 17 is out of range")
+
+def prune(at):
+    raise LookupError("this trial is pruned")
 
 
 class AllRaise(ExceptionCheckpoint):
-    def during_step(self, step):
-        if step == FAULT_STEP:
-            raise LookupError("this trial is pruned")
+    injections = (fail_at(EVERY_RANK, FAULT_STEP, prune),)
+
+
+def note_the_workers_pid(at):
+    Path("worker.pid").write_text(str(os.getpid()))
 
 
 class WorkerStall(Healthy):
+    injections = (fail_at(2, FAULT_STEP, note_the_workers_pid, faults.block_on_a_read, place="row"),)
+
     def train_dataloader(self):
-        return DataLoader(Rows(8, self.global_rank == 2), num_workers=1, multiprocessing_context="fork")
+        rows = Rows(8, lambda index: self.reach(index, "row"))
+        return DataLoader(rows, num_workers=1, multiprocessing_context="fork")
 
 
 class HistoryClearedOnRankZero(Healthy):
@@ -171,9 +179,7 @@ class NoDataset(Healthy):
 
 
 class SavesAfterItsError(Healthy):
-    def during_step(self, step):
-        if self.is_at(1):
-            raise ValueError("label 17 is out of range")
+    injections = (fail_at(1, FAULT_STEP, faults.raise_an_error),)
 
     def run(self, trainer):
         try:
@@ -184,16 +190,19 @@ class SavesAfterItsError(Healthy):
 
 
 class SlowValidationThenAKill(Healthy):
+    injections = (
+        fail_at(0, 0, lambda at: wait_for("report.json"), place="validation_batch"),
+        fail_at(0, 1, lambda at: wait_for("recovered.json"), place="validation_batch"),
+        fail_at(2, 2, faults.kill, place="validation_batch"),
+    )
+
     def val_dataloader(self):
         return DataLoader(Rows(3))
 
     def validation_step(self, batch, step):
         if self.trainer.sanity_checking:
             return
-        if self.global_rank == 0 and step < 2:
-            wait_for(["report.json", "recovered.json"][step])
-        if (self.global_rank, step) == (2, 2):
-            os.kill(os.getpid(), signal.SIGKILL)
+        self.reach(step, "validation_batch")
         self.trainer.strategy.barrier()
 
 
@@ -205,12 +214,12 @@ class SlowTeardown(Healthy):
 
 class KilledAfterTheRun(Healthy):
     accelerator = "gpu"  # on gloo, the others would fail by themselves
+    injections = (fail_at(1, 0, faults.kill, place="after_the_run"),)
 
     def run(self, trainer):
         trainer.fit(self)
         nullgpu.set_grace(1)
-        if self.global_rank == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
+        self.reach(0, "after_the_run")
         torch.distributed.barrier()
 
 
@@ -226,16 +235,14 @@ class SkippedKeyBeforeADeviceSync(Healthy):
 
 
 class CrashesInItsSecondRun(Healthy):
+    injections = (fail_at(1, FAULT_STEP, faults.segfault),)
+
     def run(self, trainer):
         trainer.validate(self, DataLoader(Rows(1)), verbose=False)
         trainer.fit(self)
 
     def validation_step(self, batch, step):
         pass
-
-    def during_step(self, step):
-        if self.is_at(1):
-            ctypes.string_at(0)  # the line that crashes
 
 
 class OddCallThatHostsRunPast(Healthy):
@@ -262,7 +269,6 @@ class SkippedKeyBeforeAPairsCall(OddCallThatHostsRunPast):
 
 class MonitoredBarrier(MissingRank):
     def during_step(self, step):
-        super().during_step(step)
         if step == FAULT_STEP:
             torch.distributed.monitored_barrier(timeout=timedelta(seconds=2), wait_all_ranks=True)
 
@@ -337,8 +343,14 @@ def watch(name, folder, **settings):
 
 
 def line_of(comment):
-    lines = Path(__file__).read_text().splitlines()
-    return f"watched_jobs.py:{next(n for n, line in enumerate(lines, 1) if line.endswith(f'# {comment}'))}"
+    """`FILE:NUMBER` of the line that ends in this comment, here or in one of the injector's faults."""
+    (found,) = [
+        f"{path.name}:{number}"
+        for path in (Path(__file__), Path(faults.__file__))
+        for number, line in enumerate(path.read_text().splitlines(), 1)
+        if line.endswith(f"# {comment}")
+    ]
+    return found
 
 
 if __name__ == "__main__":

@@ -12,25 +12,51 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from injecting import faults
+from injecting.injector import EVERY_RANK, Injector, Moment, fail_at
+from injecting.torch_faults import wedge_the_next_collective
+
 FAULT, BACKEND = sys.argv[1:]
 RANK = int(os.environ["RANK"])
 FAULTY_STEP = 3
 
 
-def wedge():
-    import nullgpu
-
-    nullgpu.wedge_next_collective()
+def eight_ones():
+    return torch.ones(8, device="cuda" if BACKEND == "nccl" else "cpu")
 
 
-def tune_something():
-    time.sleep(600)
+def broadcast(at):
+    dist.broadcast(eight_ones(), 1)
+
+
+def reduce_twelve(at):
+    dist.all_reduce(eight_ones().new_ones(12))
+
+
+def reduce_and_wait_on_rank_two(at):
+    dist.all_reduce(eight_ones())
+    if at.rank == 2:
+        torch.cuda.synchronize()
+
+
+FAULTS = {
+    **dict.fromkeys(("missing", "chain", "monitored"), fail_at(1, FAULTY_STEP, faults.hang)),
+    "operation": fail_at(1, FAULTY_STEP, broadcast),
+    "size": fail_at(1, FAULTY_STEP, reduce_twelve),
+    "exception": fail_at(1, FAULTY_STEP, faults.raise_an_error),
+    "killed": fail_at(1, FAULTY_STEP, faults.kill),
+    "wedged": fail_at(1, FAULTY_STEP, wedge_the_next_collective),
+    "lightning-data": fail_at(1, FAULTY_STEP, faults.block_on_a_read, place="row"),
+    "lightning-wedged": fail_at(EVERY_RANK, FAULTY_STEP, wedge_the_next_collective, reduce_and_wait_on_rank_two),
+    "lightning-log-dir": fail_at(0, FAULTY_STEP, lambda at: print(at.trainer.log_dir)),
+    "lightning-checkpoint": fail_at(EVERY_RANK, FAULTY_STEP, lambda at: at.trainer.save_checkpoint("model.ckpt")),
+}
+injector = Injector(FAULTS[FAULT])
 
 
 def plain_torch():
-    device = torch.device("cuda", RANK) if BACKEND == "nccl" else torch.device("cpu")
     if BACKEND == "nccl":
-        torch.cuda.set_device(device)
+        torch.cuda.set_device(RANK)
     timeout = timedelta(seconds=20)
     dist.init_process_group(BACKEND, timeout=timeout)
     if BACKEND == "gloo" and FAULT == "chain":  # gloo has a flight recorder, but no watchdog to dump it
@@ -42,20 +68,8 @@ def plain_torch():
         made = [(ranks, dist.new_group(ranks, timeout=timeout)) for ranks in layouts]
         groups = [group for ranks, group in made if RANK in ranks]
     for step in range(5):
-        values = torch.ones(8, device=device)
-        fault = FAULT if (step, RANK) == (FAULTY_STEP, 1) else None
-        if fault in ("missing", "chain", "monitored"):
-            tune_something()
-        elif fault == "operation":
-            dist.broadcast(values, 1)
-        elif fault == "size":
-            values = torch.ones(12, device=device)
-        elif fault == "exception":
-            raise ValueError("label 17 is out of range")
-        elif fault == "killed":
-            os.kill(os.getpid(), signal.SIGKILL)
-        elif fault == "wedged":
-            wedge()
+        values = eight_ones()
+        injector.reach(Moment(RANK, step))
         if FAULT == "monitored":
             dist.monitored_barrier(wait_all_ranks=True)
         for group in groups:
@@ -67,8 +81,7 @@ def plain_torch():
 class Rows(torch.utils.data.IterableDataset):
     def __iter__(self):
         for index in range(10):
-            if (FAULT, RANK, index) == ("lightning-data", 1, FAULTY_STEP):
-                os.read(os.pipe()[0], 1)
+            injector.reach(Moment(RANK, index), "row")
             yield torch.ones(4)
 
 
@@ -87,16 +100,7 @@ def lightning():
 
         def training_step(self, batch, step):
             Path(f"pid{RANK}").write_text(str(os.getpid()))
-            fault = FAULT if step == FAULTY_STEP else None
-            if fault == "lightning-wedged":
-                wedge()
-                dist.all_reduce(batch)
-                if RANK == 2:
-                    torch.cuda.synchronize()
-            elif fault == "lightning-log-dir" and RANK == 0:
-                print(self.trainer.log_dir)
-            elif fault == "lightning-checkpoint":
-                self.trainer.save_checkpoint("model.ckpt")
+            injector.reach(Moment(RANK, step, self.trainer))
             self.log("rate", 0.5)
             return self.layer(batch).square().mean()
 

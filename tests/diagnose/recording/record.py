@@ -16,6 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
+BENCHMARKS = Path(__file__).resolve().parents[3] / "benchmarks"  # which holds the fault injector
 TOOLS = {
     "py-spy": "py-spy dump --pid",
     "py-spy-native": "py-spy dump --native --pid",
@@ -69,6 +70,7 @@ def record(output, folder, fault, backend="nccl", setting="NCCL_DEBUG=WARN"):
     environment = os.environ | dict([setting.split("=")])
     environment |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "TORCH_FR_BUFFER_SIZE": "100"}
     environment |= {"TORCH_FR_DUMP_TEMP_FILE": str(folder / "trace_"), "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "2000"}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(BENCHMARKS)]))
     with_stacks = fault.startswith("lightning")
     command = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--master-port=29671"]
     command += [f"--nproc-per-node={3 if with_stacks else 4}", "train.py", fault, backend]

@@ -1,0 +1,48 @@
+"""What can go wrong with a rank's data, its emulated GPU or its collectives."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import distributed
+
+import nullgpu
+from injecting.faults import FOREVER, block_on_a_read
+from injecting.injector import Moment
+
+
+def stall_the_next_fetch(at: Moment) -> None:
+    torch.utils.data._utils.fetch._MapDatasetFetcher.fetch = lambda *args: block_on_a_read(at)
+
+
+def wedge_the_next_collective(at: Moment) -> None:
+    nullgpu.wedge_next_collective()
+
+
+def wedge_a_kernel(at: Moment) -> None:
+    torch.cuda._sleep(FOREVER * 10**9)
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One more call. It is a fault if the other members of the group make another, or none."""
+
+    group: str = "world"
+    """Or one of megatron-core's: `tensor_model`, `pipeline_model` or `data`."""
+    size: int = 3
+    broadcasts: bool = False
+    """Instead of an all-reduce."""
+
+    def __call__(self, at: Moment) -> None:
+        tensor = torch.ones(self.size, device=at.trainer.strategy.root_device)
+        if self.broadcasts:
+            distributed.broadcast(tensor, at.rank, self._process_group())
+        else:
+            distributed.all_reduce(tensor, group=self._process_group())
+
+    def _process_group(self) -> Any:
+        if self.group == "world":
+            return None
+        from megatron.core import parallel_state
+
+        return getattr(parallel_state, f"get_{self.group}_parallel_group")()
