@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ib_connection import LIMIT
-from unstall.nccl import job_config
+from unstall.doctor import job_config
 
 CONFIGS = Path(__file__).resolve().parents[1] / "conf"
 FLOPS_A_GPU = 150e12

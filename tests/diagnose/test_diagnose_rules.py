@@ -21,7 +21,7 @@ from hang_logs import (
     traceback,
 )
 
-from unstall.diagnose import Kind, nccl_defects
+from unstall.diagnose import Kind
 from unstall.nccl import defects
 
 C10D = "torch/distributed/distributed_c10d.py"
@@ -329,5 +329,4 @@ def test_the_runs_of_a_restarted_job_are_kept_apart():
 
 
 def test_every_defect_that_the_doctor_knows_is_a_candidate():
-    candidates = {(defect.first or None, defect.fixed) for defect in nccl_defects.DEFECTS}
-    assert {(row["first"], row["fixed"]) for row in defects.TABLE["defects"]} < candidates
+    assert set(defects.CHECKED.values()) < set(defects.DEFECTS)

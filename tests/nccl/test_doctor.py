@@ -5,8 +5,9 @@ from packaging.version import Version
 
 import fake_nccl
 from fake_nccl import OWN, command, doctor
+from unstall.doctor import checks, job_checks, job_config, nccl_release, net_plugin, watchdog_variables
 from unstall.errors import UnstallError
-from unstall.nccl import checks, defects, job_checks, job_config, net_plugin, watchdog_variables
+from unstall.nccl import defects
 from unstall.nccl.library import Nccl
 
 SAFE = {"trainer": {"max_steps": 5000, "num_nodes": 2}, "exp_manager": {"resume_if_exists": True}}
@@ -45,12 +46,12 @@ def test_bad_input_is_not_mistaken_for_a_defect(plain_environment):
 
 
 def test_every_defect_has_a_source_and_its_command_reaches_a_fixed_release():
-    for row in defects.TABLE["defects"]:
-        first = Version(row["first"] or "2.0.0")
-        (finding,) = (finding for finding in defects.findings(first) if finding.id == row["id"])
+    for defect in defects.CHECKED.values():
+        first = Version(defect.first or "2.0.0")
+        (finding,) = (finding for finding in nccl_release.findings(first) if finding.id == defect.id)
         target = finding.fix.partition("--version ")[2] or str(defects.recommended(first))
         assert finding.source.startswith("https://")
-        assert row["id"] not in levels(defects.findings(Version(target)))
+        assert defect.id not in levels(nccl_release.findings(Version(target)))
 
 
 @pytest.mark.parametrize(

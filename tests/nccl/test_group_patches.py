@@ -13,8 +13,8 @@ from fake_nccl import BUILD, NEWER, OWN, python
 from loopback import free_port
 from ranks import join_world, launch, results
 from toys import Toy, fit
+from unstall.doctor import net_plugin
 from unstall.fixes.lightning import same_patches
-from unstall.nccl import net_plugin
 from unstall.nccl.library import Nccl
 
 MODE = "TORCH_NCCL_ASYNC_ERROR_HANDLING" if BUILD.version >= Version("2.2") else "NCCL_ASYNC_ERROR_HANDLING"

@@ -6,7 +6,7 @@ import fake_nccl
 from gpt_jobs import run_script, train
 from lightning_api import Callback
 from ranks import REPOSITORY, launch
-from unstall.nccl import job_checks, job_config, preflight
+from unstall.doctor import job_checks, job_config, preflight
 from unstall.nccl.library import Nccl
 
 

@@ -59,10 +59,15 @@ def test_the_order_is_the_same_with_apply_before_and_after_the_import(plain_envi
     assert [name for name in around_batch_end if name in expected] == expected
 
 
+class Failing(pl.LightningModule):
+    def forward(self, batch):
+        raise LookupError
+
+
 def test_a_traceback_loses_the_wrappers_that_only_passed_the_call_on():
     def functions_in_traceback(trim):
-        with pytest.raises(AttributeError) as raised:
-            Trainer(accelerator="cpu", barebones=True)._run_stage()  # it has no model
+        with pytest.raises(LookupError) as raised:
+            Trainer(accelerator="cpu", barebones=True).predict(Failing(), [0])
         trim(raised.value)
         return [(frame.filename, frame.name) for frame in traceback.extract_tb(raised.value.__traceback__)]
 

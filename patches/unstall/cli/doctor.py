@@ -4,11 +4,11 @@ from pathlib import Path
 
 import click
 
+from unstall.doctor import job_config
+from unstall.doctor.report import as_text, examine
 from unstall.engine import Settings
 from unstall.errors import UnstallError
 from unstall.fixes import PATCHES
-from unstall.nccl import job_config
-from unstall.nccl.doctor import as_text, examine
 from unstall.startup.environment import how_armed
 
 CANNOT_CHECK = 2

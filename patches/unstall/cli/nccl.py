@@ -1,4 +1,3 @@
-import os
 import shlex
 import sys
 from pathlib import Path
@@ -9,7 +8,7 @@ from packaging.version import Version
 from unstall.cli import main
 from unstall.nccl import install
 from unstall.nccl.library import SONAME
-from unstall.nccl.pin import VARIABLE, default_folder, switched_off_by
+from unstall.nccl.pin import VARIABLE, default_folder, named, switched_off_by
 from unstall.startup.environment import how_armed
 
 
@@ -37,7 +36,7 @@ def pin(source: Path | None, version: Version | None, into: Path | None) -> None
         click.echo(f"Installed NCCL {version} in {folder}. In a trial, torch loaded it.")
     if into:
         click.echo(f"Jobs get it only with: export {VARIABLE}={shlex.quote(str(folder))}")
-    elif overruled := switched_off_by() or (os.environ.get(VARIABLE) and VARIABLE):
+    elif overruled := switched_off_by() or (named() and VARIABLE):
         click.echo(f"It is not in force while {overruled} is set.")
     if not how_armed():
         click.echo("It holds under `unstall run` and the training script. `unstall apply` extends it to every program.")
@@ -49,7 +48,7 @@ def unpin() -> None:
     """Undo `unstall nccl pin`."""
     change = f"Removed {default_folder() / SONAME}" if install.remove(default_folder()) else "Nothing changed"
     click.echo(f"{sys.executable} has no pin of its own. {change}.")
-    if os.environ.get(VARIABLE) and not switched_off_by():
+    if named() and not switched_off_by():
         click.echo(f"{VARIABLE} still names one. Unset it.")
 
 

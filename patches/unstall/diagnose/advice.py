@@ -1,10 +1,10 @@
 """What to do next: the likely cause, the fix, and the versions concerned."""
 
-from unstall.diagnose import nccl_defects
 from unstall.diagnose.evidence import Sign
 from unstall.diagnose.known_failures import FAILURES
 from unstall.diagnose.rules.case import Case
 from unstall.diagnose.verdict import Kind, Verdict
+from unstall.nccl import defects as nccl_defects
 
 _COLLECT = (
     "Next time, before killing the job, save `py-spy dump --native --pid PID > rankN.txt` for every rank, and the Xid "

@@ -1,7 +1,6 @@
 """Which patches the caller and the environment ask for."""
 
 import difflib
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +11,8 @@ from unstall.errors import UnstallError
 
 @dataclass(frozen=True)
 class Settings:
+    """What one call of `apply` chose."""
+
     switched_off: Mapping[str, str] = field(default_factory=dict)
     """Patch name -> who switched it off."""
     demanded: frozenset[str] = frozenset()
@@ -42,8 +43,8 @@ class Settings:
             needed = {each.name for patch in patches if patch.name in demanded for each in _with_needs(patch)}
             switched_off |= dict.fromkeys(set(known) - needed, "not named in only")
         switched_off |= dict.fromkeys(_names(skip, known, "skip"), "named in skip")
-        from_environment = _names(os.environ.get("UNSTALL_SKIP", ""), known, "UNSTALL_SKIP")
-        switched_off |= dict.fromkeys(from_environment, "named in UNSTALL_SKIP")
+        if variable := settings.from_environment("skip"):
+            switched_off |= dict.fromkeys(_names(variable.value, known, variable.source), f"named in {variable.source}")
         return cls(switched_off, frozenset(demanded), lag, parse_run_ahead(settings.given("run_ahead", run_ahead, 1)))
 
 

@@ -128,9 +128,11 @@ def _vet(candidate: Path, build: TorchBuild, pinned: Version | None) -> Version:
         raise UnstallError(
             f"NCCL {version} is older than the pinned {pinned}, and a pin never downgrades. Unpin first."
         )
-    for finding in defects.findings(version, defects.setups_present()):
-        if finding.level == "error":
-            raise UnstallError(f"cannot pin NCCL {version}, which has a known defect. {finding.what}")
+    for defect in defects.checked_in(version):
+        if defect.level_with(defects.setups_present()) == "error":
+            raise UnstallError(
+                f"cannot pin NCCL {version}, which has a known defect. {defect.what} NCCL {defect.fixed} fixes it."
+            )
 
     environment = os.environ | {pin.VARIABLE: str(candidate), "UNSTALL": "on"}
     command = [sys.executable, "-c", _TRIAL, str(Path(__file__).resolve().parents[2])]

@@ -10,7 +10,7 @@ from unstall.nccl import library
 from unstall.nccl.library import SONAME
 from unstall.nccl.torch_build import TorchBuild, nccl_in_use
 
-VARIABLE = "UNSTALL_NCCL"
+VARIABLE = settings.variable_name("nccl")
 PRELOADED = "LD_PRELOAD names another libnccl"
 TOO_LATE = "torch, or another user of NCCL, was imported first"
 
@@ -19,12 +19,14 @@ def default_folder() -> Path:
     return Path(sys.prefix, "share", "unstall", "nccl")
 
 
-def unstall_is_off() -> bool:
-    return settings.is_off()
+def named() -> str:
+    """The variable's text, which is empty if it is unset."""
+    given = settings.from_environment("nccl")
+    return given.value if given else ""
 
 
 def switched_off_by() -> str | None:
-    if unstall_is_off():
+    if settings.is_off():
         return "UNSTALL=off"
     return f"{VARIABLE}=off" if settings.is_off(VARIABLE) else None
 
@@ -33,13 +35,13 @@ def chosen() -> Path | None:
     """The library that the variable or this environment's pin names."""
     if switched_off_by():
         return None
-    named, stored = os.environ.get(VARIABLE, "").strip(), default_folder() / SONAME
-    if not (named or stored.exists()):
+    stored = default_folder() / SONAME
+    if not (named() or stored.exists()):
         return None
     try:
-        return library.open_nccl(library.locate(Path(named or stored))).path.resolve()
+        return library.open_nccl(library.locate(Path(named() or stored))).path.resolve()
     except UnstallError as error:
-        if named:
+        if named():
             raise UnstallError(f"{VARIABLE}: {error} Name a libnccl or its folder, or unset the variable.") from None
         raise UnstallError(f"the pinned NCCL is broken: {error} Run `unstall nccl unpin`, then pin again.") from None
 
@@ -72,7 +74,7 @@ def misfit(path: Path, build: TorchBuild) -> str | None:
 def load() -> None:
     """Call it before torch is imported. It does nothing if that is too late; `why_not_in_force` then says so."""
     path = chosen()
-    if path and os.environ.get(VARIABLE, "").strip():
+    if path and named():
         os.environ[VARIABLE] = str(path)  # a relative one would be lost when Hydra changes the folder
     if path and library.loaded() is None and (build := TorchBuild.find()) and not misfit(path, build):
         library.load(path)

@@ -1,8 +1,6 @@
 """What the start-up hook does, just before the program first imports torch or a library built on it."""
 
-import os
-
-from unstall import api
+from unstall import api, settings
 from unstall.errors import UnstallError
 from unstall.messages import say
 from unstall.trace import sync_trace
@@ -15,5 +13,5 @@ def activate() -> None:
         # Not an exception, which a guarded import would swallow and so leave the job unpatched.
         say(f"error: {error}")
         raise SystemExit(2) from None
-    if os.environ.get(sync_trace.SWITCH):
+    if settings.is_on(sync_trace.SWITCH):
         sync_trace.install()

@@ -41,6 +41,7 @@ def _activate() -> None:
             raise ImportError("it needs Python 3.10 or later")
         from unstall.startup.activate import activate
     except ImportError as error:
+        # Not through unstall.messages, which may be what failed to import.
         print(f"unstall: not active, because {sys.executable} cannot load it: {error}", file=sys.stderr)
     else:
         activate()

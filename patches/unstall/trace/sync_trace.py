@@ -45,7 +45,7 @@ class _Trace:
         atexit.unregister(self._report)
         # The first and last pipeline stages differ; thousands of copies would help nobody.
         if trainer.global_rank in (0, trainer.world_size - 1):
-            say(_as_text(self._recorder, trainer.global_rank))
+            say(_as_text(self._recorder, trainer.global_rank), after_blank=True)
 
 
 def _as_text(recorder: SyncRecorder, rank: int) -> str:

@@ -11,9 +11,9 @@ from typing import Any
 
 import unstall
 from unstall.api import apply_settings
+from unstall.doctor import job_config, preflight
 from unstall.errors import UnstallError
 from unstall.messages import say
-from unstall.nccl import job_config, preflight
 from unstall.train import config_checks, install
 from unstall.train.corpus import write_sample_corpus
 
@@ -53,7 +53,7 @@ def _train(config: Any) -> None:
         settings = config.pop("unstall", None) or {}
     for key in set(settings) - _SETTINGS:
         raise UnstallError(f"unstall.{key} is not a setting. The settings are: {', '.join(sorted(_SETTINGS))}.")
-    watchdog = {key: settings.get(key) for key in _WATCHDOG}
+    watchdog: dict[str, Any] = {key: settings.get(key) for key in _WATCHDOG}
     watchdog["report_dir"] = watchdog["report_dir"] or _report_dir(config.get("exp_manager") or {})
     lags = {key: settings.get(key, 1) for key in ("vote_lag", "run_ahead")}
     apply_settings("key", skip=settings.get("skip") or (), **lags, **watchdog)

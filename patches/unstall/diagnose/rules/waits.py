@@ -1,11 +1,11 @@
 """Rules for a job in which nobody is seen to fail or to disagree."""
 
-from unstall.diagnose import nccl_defects
 from unstall.diagnose.evidence import Event, Phase, Sign
 from unstall.diagnose.rules.activity import State
 from unstall.diagnose.rules.case import Case, stack_source
 from unstall.diagnose.rules.own_faults import fails_in_teardown
 from unstall.diagnose.verdict import Confidence, Kind, Verdict, names
+from unstall.nccl import defects as nccl_defects
 
 
 def missing_rank(case: Case) -> Verdict | None:

@@ -1,12 +1,12 @@
 """A job that is patched from outside should say so in its own log, with anything that was left out."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from unstall.engine import Patch, Target, engine
 from unstall.fixes.lightning import LIGHTNING, SETUP, SOURCE
+from unstall.messages import say
 
 _last_line = ""
 
@@ -19,7 +19,7 @@ def summary() -> str:
         if status.reason and status.state in ("applied", "skipped", "off"):
             left_out.setdefault(status.reason, []).append(status.name)
     notes = "".join(f"; not {', '.join(names)} ({reason})" for reason, names in left_out.items())
-    return " ".join(f"unstall: active: {active or 'no patches'}{notes}".split())
+    return " ".join(f"active: {active or 'no patches'}{notes}".split())
 
 
 def _call_setup_hook(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -27,7 +27,7 @@ def _call_setup_hook(original: Callable[..., Any], trainer: Any, *args: Any, **k
     result = original(trainer, *args, **kwargs)
     if getattr(trainer, "is_global_zero", False) and (line := summary()) != _last_line:
         _last_line = line
-        sys.stderr.write(line + "\n")
+        say(line)
     return result
 
 

@@ -6,21 +6,20 @@ nothing in the folder changes until all have loaded and agree. Then rank 0 sets 
 """
 
 import inspect
-import logging
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from unstall import checkpoint_folder as stored
+from unstall.checkpoint_folder import Checkpoint
 from unstall.engine import Patch, Target
 from unstall.errors import UnstallError
 from unstall.fixes.nemo import NEMO, SAVER, SOURCE
-from unstall.fixes.nemo import _checkpoint_folder as stored
-from unstall.fixes.nemo._checkpoint_folder import Checkpoint
 from unstall.fixes.reviewed import reviewed
+from unstall.messages import warn
 
-_log = logging.getLogger("unstall")
 _folders: WeakKeyDictionary[Any, Path] = WeakKeyDictionary()  # by trainer, until it starts to train
 _beyond_top_k: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()  # by callback
 
@@ -121,7 +120,7 @@ def _tidy(folder: Path, saver: Any, resumed_from: str) -> None:
         else:
             continue
         moved = [stored.set_aside(part) for part in checkpoint.parts if os.path.lexists(part)]
-        _log.warning("unstall: checkpoint %s %s. It is set aside as %s, and can be deleted.", name, reason, moved[0])
+        warn(f"checkpoint {name} {reason}. It is set aside as {moved[0]}, and can be deleted.")
     stored.delete_leftovers(folder)
 
 

@@ -14,9 +14,9 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from unstall import checkpoint_folder as stored
 from unstall.engine import Patch
 from unstall.fixes.nemo import NEMO, SAVER, SOURCE
-from unstall.fixes.nemo import _checkpoint_folder as stored
 from unstall.fixes.reviewed import reviewed
 
 _STRATEGY = "nemo.collections.nlp.parts.nlp_overrides:NLPDDPStrategy"

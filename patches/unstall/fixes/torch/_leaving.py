@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable
 
 from unstall.device.lazy_torch import torch
+from unstall.messages import warn
 
 
 def stop_profilers() -> None:
@@ -22,7 +23,7 @@ def stop_profilers() -> None:
         if os.environ.get("CUDA_INJECTION64_PATH") and torch.cuda.is_initialized():  # a tool such as Nsight is attached
             torch.cuda.profiler.stop()
     except Exception as error:  # a trace handler can raise anything, and the exit must go on
-        sys.stderr.write(f"unstall: warning: a profiler did not stop cleanly: {error}\n")
+        warn(f"a profiler did not stop cleanly: {error}")
 
 
 def flush_logs() -> None:

@@ -5,13 +5,13 @@ still do.
 We ask the driver which GPUs have a context of this process, which neither makes one nor waits, and report it.
 """
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from unstall.device.lazy_torch import torch
 from unstall.engine import Patch, Target
 from unstall.fixes.lightning import BATCH_END, LIGHTNING, RUN_STAGE
+from unstall.messages import warn
 
 _reported: set[int] = set()
 
@@ -23,11 +23,11 @@ def _report(trainer: Any, when: str) -> None:
     for device in getattr(trainer.strategy, "parallel_devices", None) or ():
         if device != mine and device.index not in _reported and torch._C._cuda_hasPrimaryContext(device.index):
             _reported.add(device.index)
-            sys.stderr.write(
-                f"unstall: warning: rank {trainer.global_rank} runs on {mine}, but {when} it also made a CUDA context "
+            warn(
+                f"rank {trainer.global_rank} runs on {mine}, but {when} it also made a CUDA context "
                 f"on {device}, another rank's GPU. That takes memory there, and can deadlock with that rank's "
                 "collectives. Look for torch.load without map_location, a fixed device index, CUDA use before the "
-                "device is set or in a new thread, or a profiler that visits every GPU.\n"
+                "device is set or in a new thread, or a profiler that visits every GPU."
             )
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from unstall.doctor import checks
+from unstall.doctor.finding import is_first_on_node
 from unstall.engine import Patch, Target
 from unstall.fixes.torch import NEW_GROUP, SOURCE, TORCH, is_nccl
-from unstall.nccl import checks
-from unstall.nccl.finding import is_first_on_node
 from unstall.nccl.torch_build import TorchBuild
 
 _checked = False

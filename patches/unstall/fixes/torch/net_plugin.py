@@ -7,10 +7,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from unstall.doctor import net_plugin
+from unstall.doctor.finding import is_first_on_node
 from unstall.engine import Patch, Target
 from unstall.fixes.torch import NEW_GROUP, TORCH, is_nccl
-from unstall.nccl import net_plugin
-from unstall.nccl.finding import is_first_on_node
 from unstall.nccl.torch_build import TorchBuild, nccl_in_use
 
 _checked = False

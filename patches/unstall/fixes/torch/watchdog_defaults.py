@@ -10,10 +10,10 @@ from typing import Any
 
 from packaging.version import Version
 
+from unstall.doctor.watchdog_variables import safe_defaults
 from unstall.engine import Patch, Target
 from unstall.engine.fit import loaded_version
 from unstall.fixes.torch import NEW_GROUP, SOURCE, TORCH, is_nccl
-from unstall.nccl.watchdog_variables import safe_defaults
 
 
 def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -10,10 +10,11 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from unstall.doctor.finding import Finding
 from unstall.errors import UnstallError
 from unstall.nccl import defects
+from unstall.nccl.defects import Level
 from unstall.nccl.elf import SharedLibrary
-from unstall.nccl.finding import Finding, Level
 from unstall.nccl.library import Nccl
 from unstall.nccl.variables import nccl_setting
 
@@ -58,7 +59,7 @@ def check(nccl: Nccl, may_bypass: bool) -> tuple[Finding | None, bool]:
         ), False
     if nccl_setting("NCCL_NET"):
         return finding("error", "It stays in use, because NCCL_NET asks for it.", by_hand), False
-    if any(defect.id == "send_limit" for defect in defects.findings(nccl.version)):
+    if defects.affects(defects.SEND_COUNTER, nccl.version):
         return finding(
             "error", "It stays in use: NCCL's own transport is no better.", f"pin NCCL, then {by_hand}"
         ), False

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
-from unstall.nccl import defects, job_checks, net_plugin, pin, watchdog_variables
-from unstall.nccl.finding import LEVELS, Finding, pin_command
-from unstall.nccl.job_checks import Config
+from unstall.doctor import job_checks, nccl_release, net_plugin, watchdog_variables
+from unstall.doctor.finding import Finding, pin_command
+from unstall.doctor.job_checks import Config
+from unstall.nccl import defects, pin
+from unstall.nccl.defects import LEVELS
 from unstall.nccl.library import Nccl
 from unstall.nccl.torch_build import TorchBuild
 
@@ -17,7 +19,7 @@ def run(build: TorchBuild | None, nccl: Nccl | None, config: Config | None, may_
     found: list[Finding | None] = []
     if nccl:
         setups = defects.setups_present(cuda_graphs=job_checks.uses_cuda_graphs(config or {}))
-        found += [*defects.findings(nccl.version, setups, nccl.static), net_plugin.check(nccl, may_bypass)[0]]
+        found += [*nccl_release.findings(nccl.version, setups, nccl.static), net_plugin.check(nccl, may_bypass)[0]]
     if build:
         found += [*watchdog_variables.findings(build.version, os.environ), *torch_defects(build.version, config or {})]
     if config:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from unstall.nccl.finding import Finding
+from unstall.doctor.finding import Finding
 
 SOURCE = "https://github.com/pytorch/pytorch/blob/main/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp"
 # Each setting's spellings, oldest first, with the first torch that reads each. Later releases read the old ones too.

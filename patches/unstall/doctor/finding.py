@@ -6,18 +6,19 @@ import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from packaging.version import Version
 
-Level = Literal["error", "warning", "note"]
-LEVELS: tuple[Level, ...] = ("error", "warning", "note")
+from unstall.messages import say
+from unstall.nccl.defects import Level
 
 _said: set["Finding"] = set()
 
 
 @dataclass(frozen=True)
 class Finding:
+    """A problem, when it strikes and how to fix it. The fields are keys of `unstall doctor --json`."""
+
     id: str
     level: Level
     """An error can hang this job. A warning hides a hang or loses work. A note needs a set-up that is not seen here."""
@@ -34,7 +35,7 @@ class Finding:
     def say_once(self) -> None:
         if self not in _said:
             _said.add(self)
-            sys.stderr.write(f"unstall: {self.text()}\n")  # one write, so that ranks do not interleave
+            say(self.text())
 
 
 def pin_command(version: Version | None = None) -> str:

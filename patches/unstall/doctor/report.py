@@ -7,11 +7,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from unstall.doctor import checks
+from unstall.doctor.finding import Finding
+from unstall.doctor.job_checks import Config
 from unstall.engine import Settings
 from unstall.errors import UnstallError
-from unstall.nccl import checks, defects, library, pin
-from unstall.nccl.finding import LEVELS, Finding
-from unstall.nccl.job_checks import Config
+from unstall.nccl import defects, library, pin
+from unstall.nccl.defects import LEVELS
 from unstall.nccl.library import Nccl
 from unstall.nccl.torch_build import TorchBuild, nccl_in_use
 
@@ -72,7 +74,8 @@ def _load_as_a_job_would(build: TorchBuild | None) -> Nccl | None:
 
 def _unhooked_pin(build: TorchBuild) -> Finding | None:
     own = build.own_nccl
-    if own is None or all(defect.level == "note" for defect in defects.findings(own.version, defects.setups_present())):
+    setups = defects.setups_present()
+    if own is None or all(defect.level_with(setups) == "note" for defect in defects.checked_in(own.version)):
         return None
     what = f"The pin holds only under `unstall run` and the training script. Any other Python gets NCCL {own.version}."
     return Finding("pin_not_everywhere", "warning", what, "When a job is started in another way.", "unstall apply")

@@ -3,11 +3,12 @@
 import importlib
 
 from unstall import settings
+from unstall.doctor import checks, job_checks
+from unstall.doctor.finding import is_first_on_node, pin_command
+from unstall.doctor.job_checks import Config
 from unstall.engine import engine
 from unstall.errors import UnstallError
-from unstall.nccl import checks, defects, job_checks, pin
-from unstall.nccl.finding import is_first_on_node, pin_command
-from unstall.nccl.job_checks import Config
+from unstall.nccl import defects, pin
 from unstall.nccl.torch_build import TorchBuild, nccl_in_use
 
 OVERRIDE = "UNSTALL_ALLOW_DEFECTIVE_NCCL"
@@ -16,7 +17,7 @@ OVERRIDE = "UNSTALL_ALLOW_DEFECTIVE_NCCL"
 def check_job(config: Config) -> None:
     """Print what is worse than a note, and refuse a multi-node job on a defective NCCL."""
     build = TorchBuild.find()
-    if pin.unstall_is_off() or build is None:
+    if settings.is_off() or build is None:
         return
     importlib.import_module("torch")
     nccl = nccl_in_use(build)
@@ -26,7 +27,7 @@ def check_job(config: Config) -> None:
         if finding.level != "note" and is_first_on_node():
             finding.say_once()
 
-    fatal = [finding for finding in findings if finding.level == "error" and finding.id in defects.IDS]
+    fatal = [finding for finding in findings if finding.level == "error" and finding.id in defects.CHECKED]
     overridden = settings.is_on(OVERRIDE)
     if nccl and fatal and job_checks.is_multi_node(config) and not overridden:
         lines = [f"NCCL {nccl.version} can hang a multi-node job. {' '.join(finding.what for finding in fatal)}"]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from unstall.nccl.finding import Finding
+from unstall.doctor.finding import Finding
 
 Config = Mapping[str, Any]
 _SAVING = "exp_manager.checkpoint_callback_params"
