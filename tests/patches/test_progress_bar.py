@@ -3,7 +3,7 @@ import pytest
 import nullgpu
 import unstall
 from lightning_api import LambdaCallback, TQDMProgressBar
-from toys import StuckDevice, Toy, fit, fit_counting_syncs
+from toys import StuckDevice, Toy, fit, fit_counting_syncs, occupy
 
 
 def counting_model():
@@ -19,16 +19,34 @@ def test_bar_metrics_wait_only_without_the_patch(skip, files, bar):
 
 
 def test_the_bar_shows_the_newest_finished_value():
-    shown = []
-
-    class Bar(TQDMProgressBar):
-        def on_train_batch_end(self, trainer, *args):
-            super().on_train_batch_end(trainer, *args)
-            shown.append(self.get_metrics(trainer, args[0])["count"])
-
+    bar, shown, model = TQDMProgressBar(), [], counting_model()
+    model.on_train_batch_end = lambda *_: shown.append(bar._train_progress_bar.postfix)  # past our property
     unstall.apply()
-    fit(counting_model(), [Bar(), StuckDevice(2, 1000, nullgpu.finish_queued_work)])
-    assert shown == [0, 1, 1, 3, 4, 5]
+    fit(model, [bar, StuckDevice(2, 1000, nullgpu.finish_queued_work)], logger=False)
+    assert [float(text.removeprefix("count=")) for text in shown] == [0, 1, 1, 3, 4, 5]
+
+
+class BarThatRecords(TQDMProgressBar):
+    def get_metrics(self, trainer, module):
+        self.last = super().get_metrics(trainer, module)
+        return self.last
+
+
+@pytest.mark.parametrize(
+    ("kind", "ask"),
+    [
+        (TQDMProgressBar, lambda bar, trainer: bar.get_metrics(trainer, trainer.lightning_module)["count"]),
+        (TQDMProgressBar, lambda bar, trainer: float(bar.train_progress_bar.postfix.rpartition("count=")[2])),
+        (BarThatRecords, lambda bar, trainer: bar.last["count"]),
+    ],
+)
+def test_the_users_code_gets_current_values_from_the_bar(kind, ask):
+    bar, answers, model = kind(), [], counting_model()
+    model.on_train_batch_start = lambda *_: occupy(0.1)
+    model.on_train_batch_end = lambda *_: answers.append(ask(bar, model.trainer))
+    unstall.apply()
+    fit(model, [bar], steps=3)
+    assert answers == [0, 1, 2]
 
 
 def test_a_custom_bar_finds_its_metric_at_the_first_step():

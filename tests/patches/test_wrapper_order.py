@@ -55,7 +55,7 @@ def test_the_order_is_the_same_with_apply_before_and_after_the_import(plain_envi
     outermost_first = [module.rpartition(".")[2] for module in before if module.startswith("unstall.fixes.")]
     assert outermost_first[:2] == ["first_error", "watchdog"]
     around_batch_end = outermost_first[-outermost_first[::-1].index("watchdog") - 1 :]
-    expected = ["watchdog", "run_ahead", "step_vote", "logger_queue"]
+    expected = ["watchdog", "run_ahead", "step_vote"]
     assert [name for name in around_batch_end if name in expected] == expected
 
 

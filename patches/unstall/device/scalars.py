@@ -15,8 +15,9 @@ def upload(value: torch.Tensor, device: torch.device) -> torch.Tensor:
     return torch.full(value.shape, value.item(), dtype=value.dtype, device=device)
 
 
-def is_on_gpu(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_cuda
+def is_on_gpu(value: Any) -> bool:
+    """Whether we can read it back ourselves. A subclass, such as DTensor, may offer nothing but `item()`."""
+    return type(value) is torch.Tensor and value.is_cuda
 
 
 class Download:
@@ -58,7 +59,10 @@ class Download:
 
 
 class Readback(Download):
-    """The download of a mapping whose tensors have one element each. Those of one dtype share a copy."""
+    """The download of a mapping whose tensors have one element each. Those of one dtype share a copy.
+
+    A tensor that is not `is_on_gpu` is read at once.
+    """
 
     def __init__(self, values: Mapping[Any, Any], after: torch.device | None = None) -> None:
         self._values = dict(values)

@@ -3,6 +3,8 @@
 Their state lives in weak dictionaries, never on Lightning's objects, so that nothing of ours is pickled or saved.
 """
 
+from typing import Any
+
 from unstall.engine import Library
 
 LIGHTNING = Library(("pytorch_lightning", "lightning.pytorch"), ">=2.0,<2.7")
@@ -10,9 +12,18 @@ SOURCE = "https://github.com/Lightning-AI/pytorch-lightning/blob/2.0.7/src/light
 CONNECTOR = ".trainer.connectors.logger_connector.logger_connector:_LoggerConnector"
 # Runs once for each training or validation batch, after all its hooks and before its metrics go to the loggers.
 BATCH_END = f"{CONNECTOR}.on_batch_end"
+CALLBACK_HOOKS = ".trainer.call:_call_callback_hooks"
+BATCH_END_HOOKS = frozenset(("on_train_batch_end", "on_validation_batch_end", "on_test_batch_end"))
 # Spans the whole of training or evaluation, between set-up and teardown.
 RUN_STAGE = ".trainer.trainer:Trainer._run_stage"
 SETUP = ".trainer.call:_call_setup_hook"
 # One call of fit, validate, test or predict in a rank's own process, and the exception handling around it.
 RUN = ".trainer.trainer:Trainer._run"
 HANDLE_INTERRUPT = ".trainer.call:_call_and_handle_interrupt"
+
+
+def at_epoch_end(connector: Any) -> bool:
+    """Whether the last batch of a training or evaluation epoch is over."""
+    if hasattr(connector, "_epoch_end_reached"):  # until 2.1
+        return connector._epoch_end_reached
+    return connector._first_loop_iter is None

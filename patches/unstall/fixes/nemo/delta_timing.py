@@ -37,7 +37,7 @@ def _on_batch_end(original: Callable[..., None], callback: Any, name: str, train
     interval.stop()
     intervals[name], callback.timers[name]["step"] = StreamInterval(), step + 1
     log = sys.modules[_MODULE].logging.info
-    logger_queue.print_later(trainer, {}, lambda _: log(f"Step {step}: {name} in s={float(interval)}"))
+    logger_queue.print_later(trainer, callback, {}, lambda _: log(f"Step {step}: {name} in s={float(interval)}"))
 
 
 PATCH = Patch(

@@ -10,6 +10,7 @@ from unstall.engine import Patch
 from unstall.fixes.lightning import logger_queue, progress_bar
 from unstall.fixes.nemo import NEMO, NEMO_2, SOURCE_2
 from unstall.fixes.reviewed import reviewed
+from unstall.late_writes.user_code import asked_by_user, is_users
 
 _PRINTER = "nemo.lightning.pytorch.callbacks.progress_printer:ProgressPrinter"
 
@@ -25,12 +26,14 @@ class _Snapshot:
 
 
 def _on_train_batch_end(original: Callable[..., None], printer: Any, trainer: Any, pl_module: Any, *args: Any) -> None:
-    if printer.is_disabled or not logger_queue.is_active(trainer):
+    # A subclass's methods may look at the job as they print.
+    if printer.is_disabled or not logger_queue.is_active(trainer) or is_users(type(printer)) or asked_by_user():
         return original(printer, trainer, pl_module, *args)
     strategy = _Snapshot(trainer.strategy, current_epoch_step=trainer.strategy.current_epoch_step)
     position = {"strategy": strategy, "current_epoch": trainer.current_epoch}
     logger_queue.print_later(
         trainer,
+        printer,
         progress_bar.unread_metrics(trainer),
         lambda numbers: original(printer, _Snapshot(trainer, progress_bar_metrics=numbers, **position), pl_module),
     )
