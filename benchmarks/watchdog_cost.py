@@ -58,12 +58,12 @@ def record_microseconds() -> float:
 
 
 def _step_along(rank: int, job: str, folder: str, monitors: Any) -> None:
-    from unstall.watch.inside import recorder
+    from unstall.watch.inside import monitor_start, recorder
 
     about = {"world": 1, "nodes": 2, "devices": RANKS, "children": [], "settings": {"report_dir": folder}}
     mine = recorder.Recorder(job, 0, rank, about)
-    for monitor in recorder._monitors:
-        monitors.put(monitor.pid)
+    if rank == 0:
+        monitors.put(monitor_start.monitor_pid(mine.folder))
     for step in range((WATCHED_SECONDS + 8) * 2):
         mine.begin_batch(step)
         time.sleep(0.5)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from unstall.diagnose.evidence import Frame
+from unstall.frames.frame import Frame
 from unstall.watch import record
 from unstall.watch.monitor.snapshot import History, Snapshot, call
 from unstall.watch.record import Phase

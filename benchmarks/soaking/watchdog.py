@@ -8,8 +8,7 @@ import psutil
 
 from soaking import process
 from soaking.journal import Journal
-
-_MONITOR_MODULE = "unstall.watch.monitor"
+from unstall.watch.inside.monitor_start import monitor_pid
 
 
 class WatchdogNotes:
@@ -28,8 +27,16 @@ class WatchdogNotes:
     def sample_monitor(self, job: int, step: int) -> None:
         with contextlib.suppress(psutil.Error, OSError, KeyError):  # it, or the job, has just ended
             if not (self._monitor and self._monitor.is_running() and self._monitor.status() != psutil.STATUS_ZOMBIE):
-                family = psutil.Process(job).children(recursive=True)
-                self._monitor = next((child for child in family if _MONITOR_MODULE in " ".join(child.cmdline())), None)
+                self._monitor = _monitor_of(psutil.Process(job))
             if self._monitor:
                 pid, cpu = self._monitor.pid, round(sum(self._monitor.cpu_times()[:2]), 2)
                 self._journal.write("gauges", step=step, pid=pid, cpu=cpu, **process.gauges(pid))
+
+
+def _monitor_of(job: psutil.Process) -> psutil.Process | None:
+    """The monitor is nobody's child, but each rank holds its record open in the monitor's folder."""
+    for member in (job, *job.children(recursive=True)):
+        for file in member.open_files():
+            if file.path.endswith(".record"):
+                return psutil.Process(monitor_pid(Path(file.path).parent))
+    return None

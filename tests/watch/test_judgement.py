@@ -9,6 +9,7 @@ from faulting.simulated import WAITS, WORKS, history, snapshot
 from unstall.diagnose.evidence import Frame
 from unstall.watch import record
 from unstall.watch.monitor import histories
+from unstall.watch.monitor.action import Action
 from unstall.watch.monitor.judgement import judge
 from unstall.watch.monitor.limits import Limits
 from unstall.watch.monitor.snapshot import History, call, pack, unpack
@@ -69,7 +70,7 @@ def test_a_library_that_holds_the_gil_may_be_launching_a_kernel():
 
 def test_a_node_that_does_not_answer_is_named_and_not_blamed():
     found = judged(in_one_group([snapshot(rank, 16) for rank in range(8)]))
-    assert found.should_report and found.report.suspect_ranks == []
+    assert found.action is Action.NOTICE and found.report.suspect_ranks == []
     assert "No word from ranks 8-15" in found.report.to_text()
 
 
@@ -89,7 +90,11 @@ def test_a_proven_mismatch_waits_for_no_limit():
     for each in snapshots:
         with_last_call(each, "0", range(3), "BARRIER" if each.rank == 2 else "ALLREDUCE", "")
     found = judged(snapshots)
-    assert found.quiet < found.limit.report and found.should_end and found.report.suspect_ranks == [2]
+    assert (
+        found.situation.quiet < found.situation.limit.report
+        and found.action is Action.END
+        and found.report.suspect_ranks == [2]
+    )
 
 
 @pytest.mark.parametrize(("lead", "suspects"), [(0.4, [1]), (0.001, [])])
@@ -97,35 +102,37 @@ def test_of_several_killed_ranks_only_a_clear_first_is_blamed(lead, suspects):
     snapshots = in_one_group([snapshot(rank, 4) for rank in range(4)])
     for rank, dead_for in ((1, 1 + lead), (2, 1)):
         snapshots[rank].dead_for, snapshots[rank].stack = dead_for, ()
-    assert judged(snapshots).should_end and verdict(snapshots)[1] == suspects
+    assert judged(snapshots).action is Action.END and verdict(snapshots)[1] == suspects
 
 
 def test_a_job_that_was_killed_whole_gets_no_verdict():
     snapshots = [snapshot(rank, 2, stack=()) for rank in range(2)]
     for each in snapshots:
         each.dead_for = 0.5
-    assert not judged(snapshots).should_report
+    assert judged(snapshots).action is Action.WAIT
 
 
 def test_a_dead_peer_does_not_end_a_rank_that_is_saving():
     snapshots = [snapshot(0, 2, WORKS, Phase.CHECKPOINT), snapshot(1, 2, stack=())]
     snapshots[1].dead_for = 1.0
-    assert judged(snapshots).should_report and not judged(snapshots).should_end
+    assert judged(snapshots).action is Action.REPORT
     snapshots[0] = snapshot(0, 2)
-    assert judged(snapshots).should_end
+    assert judged(snapshots).action is Action.END
 
 
 def test_the_limit_is_that_of_whoever_is_waited_for():
     ahead, behind = snapshot(0, 2, phase=Phase.VALIDATION), snapshot(1, 2, WORKS)
     ahead.fields[record.BATCHES_DONE] = 101
-    assert judged([ahead, behind]).limit == Limits().of(Phase.STEP)
-    assert judged([snapshot(0, 2, WORKS, Phase.VALIDATION), snapshot(1, 2)]).limit == Limits().of(Phase.VALIDATION)
+    assert judged([ahead, behind]).situation.limit == Limits().of(Phase.STEP)
+    assert judged([snapshot(0, 2, WORKS, Phase.VALIDATION), snapshot(1, 2)]).situation.limit == Limits().of(
+        Phase.VALIDATION
+    )
 
 
 def test_a_rank_in_a_debugger_has_no_limit():
     debugged = snapshot(0, 1, (Frame("cmdloop", "/usr/lib/python3.11/pdb.py", 3), *WORKS))
     debugged.quiet = 1e6
-    assert not judged([debugged]).should_report
+    assert judged([debugged]).action is Action.WAIT
 
 
 def test_a_suspects_own_time_brings_the_report_forward_but_not_the_exit():
@@ -134,12 +141,12 @@ def test_a_suspects_own_time_brings_the_report_forward_but_not_the_exit():
     limits.settings = WatchSettings.choose(stall_after=5)
     snapshots[0].quiet, snapshots[1].quiet = 2, 6
     found = judge(snapshots, limits, may_end=True)
-    assert found.should_report and not found.should_end
+    assert found.action is Action.REPORT
 
 
 def test_the_steps_limit_follows_the_slowest_recent_step():
     limits = Limits()
-    assert limits.of(Phase.STEP) == (10, 300)
+    assert limits.of(Phase.STEP) == (10, 60, 300)
     limits.observe(Phase.STEP, 200, batches_done=1)  # compiling
     assert limits.of(Phase.STEP).report == 600
     for batch in range(2, 5000):
@@ -147,21 +154,21 @@ def test_the_steps_limit_follows_the_slowest_recent_step():
         if batch in (20, 2500, 4999):
             assert limits.of(Phase.STEP).report == {20: 60, 2500: 120, 4999: 60}[batch]
     limits.settings = WatchSettings.choose(stall_after=5)
-    assert limits.of(Phase.STEP) == (5, 5) and limits.of(Phase.CHECKPOINT) == Limits().of(Phase.CHECKPOINT)
+    assert limits.of(Phase.STEP) == (5, 5, 5) and limits.of(Phase.CHECKPOINT) == Limits().of(Phase.CHECKPOINT)
 
 
 def test_a_node_that_misses_a_look_does_not_get_the_job_ended():
-    def look(doubt, *snapshots):
+    def look(state, *snapshots):
         for each in snapshots:
             each.quiet = 301
-        return judge(list(snapshots), Limits(), True, doubt)
+        return judge(list(snapshots), Limits(), True, state)
 
     heard = look(None, snapshot(0, 2, WORKS, Phase.CHECKPOINT), snapshot(1, 2))
-    doubt, never_heard, endings = heard.doubt, None, []
+    state, never_heard, endings = heard.state, None, []
     for _ in range(3):
-        saving, unknown = look(doubt, snapshot(1, 2)), look(never_heard, snapshot(1, 2))
-        doubt, never_heard = saving.doubt, unknown.doubt
-        endings.append((saving.should_report, unknown.should_end))
+        saving, unknown = look(state, snapshot(1, 2)), look(never_heard, snapshot(1, 2))
+        state, never_heard = saving.state, unknown.state
+        endings.append((saving.action >= Action.REPORT, unknown.action is Action.END))
     assert endings == [(False, False), (False, False), (False, True)]
 
 
@@ -249,7 +256,7 @@ def test_a_rank_alone_in_new_group_is_named_once_the_limit_has_passed(makers, su
     found = judged(snapshots)
     assert found.report.suspect_ranks == suspects
     assert "Every rank must call new_group" in " ".join(found.report.advice)
-    assert not found.has_failed and not found.should_end
+    assert not found.cannot_go_on and found.action is not Action.END
 
 
 @pytest.mark.parametrize(("fault", "kind"), [("exit", "missing_rank"), ("size", "size_mismatch")])
@@ -270,14 +277,14 @@ def test_a_proven_fault_is_not_put_on_a_rank_that_happens_to_be_loading(fault, k
 def test_after_training_a_peers_error_ends_only_a_rank_that_needs_that_peer(needs_its_peer):
     snapshots = [snapshot(rank, 2, phase=Phase.OUTSIDE) for rank in range(2)]
     in_one_group(snapshots, behind=[1] * needs_its_peer)
-    snapshots[1].dead_for, snapshots[1].fields[record.ERROR] = 0.5, record.Error.DECISIVE
+    snapshots[1].dead_for, snapshots[1].fields[record.ERROR] = 0.5, record.Error.FAILED
     snapshots[1].error = {
         "types": ["KeyError", "Exception"],
         "message": "run",
         "is_symptom": False,
         "phase": Phase.OUTSIDE,
     }
-    assert judged(snapshots).should_end == needs_its_peer
+    assert (judged(snapshots).action is Action.END) == needs_its_peer
 
 
 def test_there_is_no_limit_for_a_ranks_own_code_while_the_others_wait_to_save():
@@ -285,4 +292,4 @@ def test_there_is_no_limit_for_a_ranks_own_code_while_the_others_wait_to_save():
     snapshots = [snapshot(0, 2, WORKS, Phase.OUTSIDE), snapshot(1, 2, barrier, Phase.CHECKPOINT)]
     for each in in_one_group(snapshots, behind=[0]):
         each.quiet, each.fields[record.RUNS_DONE] = 10**6, 1
-    assert not judged(snapshots).should_report
+    assert judged(snapshots).action is Action.WAIT

@@ -20,12 +20,14 @@ from ranks import join_world, results
 from toys import Toy, fit
 from unstall.cli import main
 from unstall.diagnose.report_folders import one_incident
+from unstall.frames.symptoms import is_symptom
 from unstall.watch import attempts, node_folder, record
 from unstall.watch.attempts import Attempt
-from unstall.watch.inside import error_notes, recorder, session
+from unstall.watch.inside import session
 from unstall.watch.inside.collectives import CollectiveLog
+from unstall.watch.inside.monitor_start import monitor_pid
 from unstall.watch.monitor.bounded import Bounded
-from unstall.watch.monitor.exchange import Exchange
+from unstall.watch.monitor.exchange import Answer, Exchange
 from unstall.watch.record import Files, Record
 from unstall.watch.settings import GAVE_UP_STATUS, WatchSettings
 
@@ -96,7 +98,8 @@ import pathlib, torch, torch._dynamo, unstall
 from unstall.fixes.lightning import same_keys
 from unstall.watch.inside.collectives import CollectiveLog, replace_methods
 from unstall.watch.record import Record
-from unstall.watch.stacks import OUR_FOLDER
+
+OUR_FOLDER = unstall.__path__[0]
 
 def step(x):
     torch.distributed.all_reduce(y := x + 1, async_op=True).wait()
@@ -124,10 +127,10 @@ def test_torch_compile_traces_none_of_our_wrappers(plain_environment):
 
 def test_a_wrapped_symptom_is_still_a_symptom():
     wrapped = OSError("could not sync")
-    assert not error_notes.describe(wrapped)["is_symptom"]
+    assert not is_symptom(wrapped)
     wrapped.__cause__ = RuntimeError("[gloo/transport/tcp/pair.cc:534] Connection closed by peer")
-    assert error_notes.describe(wrapped)["is_symptom"]
-    assert not error_notes.describe(RuntimeError("S3: Connection reset by peer"))["is_symptom"]
+    assert is_symptom(wrapped)
+    assert not is_symptom(RuntimeError("S3: Connection reset by peer"))
 
 
 def test_a_job_runs_on_when_the_watchdog_cannot_start(monkeypatch, capsys):
@@ -141,7 +144,7 @@ def test_a_job_runs_on_when_the_watchdog_cannot_start(monkeypatch, capsys):
 def test_a_job_runs_on_when_its_monitor_is_killed_and_revert_leaves_nothing():
     unstall.apply(on_stall="exit")
     fit()
-    recorder._monitors[-1].kill()
+    os.kill(monitor_pid(session.recorder.folder), signal.SIGKILL)
     assert fit().global_step == 6
     assert session.recorder.fields[record.BATCHES_DONE] == 12
     unstall.revert()
@@ -149,35 +152,36 @@ def test_a_job_runs_on_when_its_monitor_is_killed_and_revert_leaves_nothing():
 
 
 def test_jobs_and_attempts_on_one_node_keep_apart(monkeypatch, tmp_path):
-    monkeypatch.setattr(node_folder, "_home", lambda: tmp_path)
+    monkeypatch.setattr(node_folder, "SHARED_MEMORY", tmp_path / "shm")
+    monkeypatch.setattr(node_folder, "LOCAL_DISK", tmp_path)
 
     def join(job, rank):
         with node_folder.joined(job, 0, rank) as (folder, _):
             files = Files.of(folder, rank)
             files.record.touch()
-            os.mkfifo(files.bell)
-            return folder, os.open(files.bell, os.O_RDWR)
+            os.mkfifo(files.control)
+            return folder, os.open(files.control, os.O_RDWR)
 
-    (first, bell_0), (same, bell_1), (other_job, bell_2) = join("a", 0), join("a", 1), join("b", 2)
+    (first, fifo_0), (same, fifo_1), (other_job, fifo_2) = join("a", 0), join("a", 1), join("b", 2)
     assert first == same != other_job
-    os.close(bell_0)
-    restarted, bell_3 = join("a", 0)  # while rank 1 of the first attempt lingers
+    os.close(fifo_0)
+    restarted, fifo_3 = join("a", 0)  # while rank 1 of the first attempt lingers
     assert restarted != first
-    for bell in (bell_1, bell_2, bell_3):
-        os.close(bell)
-    after_all_died, bell = join("a", 5)
-    os.close(bell)
+    for fifo in (fifo_1, fifo_2, fifo_3):
+        os.close(fifo)
+    after_all_died, fifo = join("a", 5)
+    os.close(fifo)
     assert after_all_died not in (first, restarted)
 
 
-def test_one_monitor_presides_and_earlier_inquiries_are_ignored(tmp_path):
+def test_one_monitor_leads_a_check_and_earlier_checks_are_ignored(tmp_path):
     Exchange(str(tmp_path), "job").open()
     one, two, stranger = (Exchange(str(tmp_path), job) for job in ("job", "job", "another"))
     assert one.opened_by_another() is None
     assert (one.open(), two.open(), two.opened_by_another(), stranger.opened_by_another()) == (2, None, 2, None)
-    two.answer(2, "two", [snapshot(8, 16)], has_reported=False)
+    two.write_answer(2, "two", Answer([snapshot(8, 16)], has_noticed=True))
     one.read_answers(2, answers := {})
-    assert answers["two.json"] == ([snapshot(8, 16)], False)
+    assert answers["two.json"] == ([snapshot(8, 16)], True, False)
 
 
 def test_a_stuck_file_system_does_not_hold_the_monitor():

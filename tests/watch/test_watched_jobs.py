@@ -100,7 +100,8 @@ def test_an_error_is_printed_first_and_ends_the_job_though_a_callback_saves(tmp_
     assert job.verdict == ("rank_crashed_first", [1])
     assert all(job.statuses)
     printed = job.outcomes[1].output
-    assert printed.index("ValueError: label 17") < printed.index("left a callback that needs all ranks")
+    assert "ValueError: label 17" in printed.partition("unstall: ")[2].splitlines()[0]
+    assert "Traceback (most recent call last)" in printed
 
 
 def test_an_error_that_all_ranks_raise_and_handle_is_left_alone(tmp_path):

@@ -1,8 +1,7 @@
 """What to do next: the likely cause, the fix, and the versions concerned."""
 
-from unstall.diagnose.evidence import Sign
+from unstall.diagnose.evidence import Evidence, Sign
 from unstall.diagnose.known_failures import FAILURES
-from unstall.diagnose.rules.case import Case
 from unstall.diagnose.verdict import Kind, Verdict
 from unstall.nccl import defects as nccl_defects
 
@@ -68,8 +67,7 @@ _FOR_KIND = {
         _COLLECT,
     ],
     Kind.HOST_STALL: [
-        "Start from the stacks: look for a lock, a network call or a file system that all ranks share. If the work is "
-        "only slow, raise that phase's limit.",
+        "Start from the stacks: look for a lock, a network call or a file system that all ranks share.",
     ],
     Kind.HEALTHY: [],
     Kind.INSUFFICIENT_EVIDENCE: [
@@ -79,12 +77,9 @@ _FOR_KIND = {
     ],
 }
 # In place of the above where the watchdog saw the job, since it has collected what those ask for.
-_WHEN_RECORDED = {
+_WHEN_LIVE = {
     Kind.RANK_CRASHED_FIRST: ["Fix that failure. Errors on other ranks follow from it."],
-    Kind.MISSING_RANK: [
-        "Start from that rank's stack and its node. If its work is only slow, raise the limit: --stall-after for a "
-        "step, --limit PHASE=SECONDS for the rest."
-    ],
+    Kind.MISSING_RANK: ["Start from that rank's stack and its node."],
     Kind.DEVICE_STALL_CAUSE_UNKNOWN: [
         "Check dmesg on every node for Xid errors, and the fabric's counters. Run with NCCL_DEBUG=WARN, and run "
         "`unstall doctor`. Where a host waits is only where it noticed."
@@ -103,20 +98,34 @@ _TIMEOUT = (
     "If you set DDPStrategy(timeout=...), note that it does not reach Megatron's groups in NeMo 1.x. They keep torch's "
     "default: 30 minutes up to 2.1, and 10 from 2.2."
 )
-_SAY_WHAT_TO_DO = {"uneven_batches", "new_group"}  # as a guard's error does
+_SAY_WHAT_TO_DO = {"uneven_batches", "new_group", "skipped_gradients"}  # as a guard's error does
+_EXPLAINED_WITHOUT_A_DEFECT = {"opposite_order", "legacy_profiler", "local_nccl_error"}
 _ABOUT_NCCL = (Kind.NETWORK_OR_NCCL, Kind.DEVICE_STALL_CAUSE_UNKNOWN)
 _MOST_DEFECTS = 4
+_MAY_ONLY_BE_SLOW = (
+    *(Kind.MISSING_RANK, Kind.HOST_STALL, Kind.DATALOADER_STALL, Kind.CHECKPOINT_STALL, Kind.DATASET_INDEX_BUILD),
+    Kind.TEARDOWN_HANG,
+)
+# How the user sets the watchdog -> how to raise the step's report limit, its exit limit, and another phase's two.
+_LIMIT_SETTINGS = {
+    "flag": ("--report-after 10m", "--exit-after", "--limit {}=4h"),
+    "variable": ("UNSTALL_REPORT_AFTER=10m", "UNSTALL_EXIT_AFTER", "UNSTALL_LIMITS={}=4h"),
+    "argument": ('unstall.apply(report_after="10m")', "exit_after", 'unstall.apply(limits={{"{}": "4h"}})'),
+    "key": ("++unstall.report_after=10m", "unstall.exit_after", "++unstall.limits.{}=4h"),
+}
 
 
-def advise(case: Case, verdict: Verdict) -> list[str]:
-    evidence, kind = case.evidence, verdict.kind
+def advise(evidence: Evidence, verdict: Verdict) -> list[str]:
+    kind = verdict.kind
     if kind is Kind.HEALTHY:
         return []
     advice = [event.detail for event in evidence.saw(Sign.RECURS)] + [FAILURES[name] for name in verdict.failures]
-    if not case.is_recorded:
+    if not evidence.is_live:
         advice += _FOR_KIND[kind]
     elif not (_SAY_WHAT_TO_DO.intersection(verdict.failures) or any(evidence.saw(Sign.GUARD))):
-        advice += _WHEN_RECORDED.get(kind, [text for text in _FOR_KIND[kind] if text != _FIND_THE_LINE])
+        advice += _WHEN_LIVE.get(kind, [text for text in _FOR_KIND[kind] if text != _FIND_THE_LINE])
+    if evidence.is_live and kind in _MAY_ONLY_BE_SLOW and not verdict.cannot_go_on:
+        advice.append(_raise_the_limit(evidence.settings))
     if kind is Kind.NETWORK_OR_NCCL and not verdict.failures:
         advice.append(_CHECK_THE_FABRIC)
     if kind is Kind.RANK_CRASHED_FIRST and "SIGKILL" in verdict.summary:
@@ -125,13 +134,24 @@ def advise(case: Case, verdict: Verdict) -> list[str]:
         advice.append(f"At start-up, this means more ranks than visible GPUs. {FAILURES['invalid_device_ordinal']}")
     seen = {event.detail for event in evidence.saw(Sign.SIGNATURE)}
     advice += [FAILURES[name] for name in ("abort_hangs", "watchdog_blocked", "device_wide_wait") if name in seen]
-    if kind in _ABOUT_NCCL and "opposite_order" not in verdict.failures and "legacy_profiler" not in verdict.failures:
+    if kind in _ABOUT_NCCL and not _EXPLAINED_WITHOUT_A_DEFECT.intersection(verdict.failures):
         advice += _nccl_findings(evidence.settings)
     if kind is Kind.INSUFFICIENT_EVIDENCE and "launch_blocking" in evidence.settings:
         advice.append(FAILURES["launch_blocking"])
     if "model_parallel" in evidence.settings and evidence.settings.get("timeout_ms") in ("1800000", "600000"):
         advice.append(_TIMEOUT)
     return list(dict.fromkeys(advice))
+
+
+def _raise_the_limit(settings: dict[str, str]) -> str:
+    """Names the setting in the form that this job's user can use. Reports of version 0.1.0 do not say which."""
+    report_after, exit_after, limit = _LIMIT_SETTINGS.get(
+        settings.get("limits_set_by", ""), _LIMIT_SETTINGS["variable"]
+    )
+    phase = settings.get("limited_phase", "step")
+    if phase == "step":
+        return f"If the work is only slow, allow a step more time: {report_after}. {exit_after} sets when a job ends."
+    return f"If the work is only slow, allow this phase more time: {limit.format(phase)}."
 
 
 def _nccl_findings(settings: dict[str, str]) -> list[str]:

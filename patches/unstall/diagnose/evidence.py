@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+from unstall.frames.activity import Activity, Phase, activity_in
+from unstall.frames.frame import Frame
+
 WORLD = "0"  # torch's name for the default process group
 
 
@@ -16,28 +19,6 @@ class Source(NamedTuple):
     def precedes(self, other: "Source") -> bool:
         """Only lines of one file have an order: clocks differ between nodes, and torch's own do not sort."""
         return self.file == other.file and self.line < other.line
-
-
-class Frame(NamedTuple):
-    function: str
-    file: str = ""
-    line: int = 0
-
-    @property
-    def is_python(self) -> bool:
-        return self.file.endswith((".py", ">"))
-
-
-class Phase(str, Enum):
-    """The work that a rank has begun and not finished."""
-
-    STARTUP = "startup"
-    INDEX_BUILD = "index_build"
-    DATA = "data"
-    STEP = "step"
-    VALIDATION = "validation"
-    CHECKPOINT = "checkpoint"
-    TEARDOWN = "teardown"
 
 
 class Condition(str, Enum):
@@ -75,6 +56,7 @@ class Sign(str, Enum):
     RAN_OUT = "ran_out"  # it ended its epoch at step `number`, and others began a further batch
     GUARD = "guard"  # one of ours stopped the job; `detail` is the kind
     ACCUSED = "accused"  # by that guard
+    SKIPPED_GRADIENTS = "skipped_gradients"  # it ran as many batches as its peers, with fewer of DDP's all-reduces
     RECURS = "recurs"  # `detail` says how earlier attempts ended alike
 
 
@@ -144,6 +126,16 @@ class Process:
     def pending(self) -> list[Collective]:
         return [collective for collective in self.collectives if not collective.finished]
 
+    def activity(self) -> Activity | None:
+        """What its stacks show, if it has any."""
+        if not self.stacks:
+            return None
+        python = next((s for s in self.stacks if any(frame.is_python for frame in s.frames)), self.stacks[0])
+        # gdb sees no Python frames, so its stack goes on top of the one that py-spy or faulthandler saw.
+        natives = (s.frames for s in self.stacks if s is not python and s.frames and not s.frames[0].is_python)
+        native = tuple(frame for frame in next(natives, ()) if not frame.is_python)
+        return activity_in(native + python.frames, python.statement)
+
     def absorb(self, other: "Process") -> None:
         """Adds another view of the same process."""
         self.host = self.host or other.host
@@ -162,9 +154,15 @@ class Evidence:
     world_size: int | None = None
     groups: dict[str, list[int]] = field(default_factory=dict)  # global ranks of the members, where known
     events: list[Event] = field(default_factory=list)  # those that belong to no known process
-    # nccl, torch, network, backend, model_parallel, launch_blocking, launcher, timeout_ms
+    # nccl, torch, network, backend, model_parallel, launch_blocking, launcher, timeout_ms; from the watchdog also
+    # limited_phase and limits_set_by
     settings: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # caveats about the input
+
+    @property
+    def is_live(self) -> bool:
+        """Whether the watchdog made it from the ranks' records, now or for a stored report."""
+        return any(process.condition for process in self.processes)
 
     def saw(self, *signs: Sign) -> Iterator[Event]:
         yield from (event for event in self.events if event.sign in signs)

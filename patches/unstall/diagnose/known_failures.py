@@ -24,6 +24,14 @@ FAILURES = {
         "Give every rank the same number of batches: drop or pad the tail, shard an IterableDataset evenly, or set "
         "limit_train_batches. Set trainer.should_stop on all ranks or on none."
     ),
+    "skipped_gradients": (
+        "DDP reduces only if backward reaches the model's parameters. Look for a training_step that returns None, a "
+        "constant or a detached loss on some ranks, as for a bad batch. Skip on all ranks, or return 0 * loss."
+    ),
+    "local_nccl_error": (
+        "The error is about the rank's own host: check dmesg, free memory, /dev/shm, the limit on open files and the "
+        "network interface there. NCCL_DEBUG=WARN prints the call that failed. Exclude a host that recurs."
+    ),
     "new_group": "Every rank must call new_group for every group, in the same order, even a rank that is no member.",
     "abort_failed": "The process group failed while it was being shut down.",
     "abort_hangs": (

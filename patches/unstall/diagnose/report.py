@@ -11,11 +11,12 @@ from typing import Any
 
 from unstall.diagnose.advice import advise
 from unstall.diagnose.evidence import Evidence, Frame, Process, Sign, Source
-from unstall.diagnose.records import FORMAT, evidence_to_json
+from unstall.diagnose.evidence_json import FORMAT, evidence_to_json
 from unstall.diagnose.rules import judge
-from unstall.diagnose.rules.activity import is_users, past_the_standard_library
-from unstall.diagnose.rules.case import Case, camps
 from unstall.diagnose.verdict import Verdict, names
+from unstall.frames.activity import past_the_standard_library
+from unstall.frames.frame import frame_text, is_users
+from unstall.majority import camps
 
 _WIDTH = 110
 _LONGEST_QUOTE = 260
@@ -26,6 +27,8 @@ _PLUMBING = {"wrapper", "wrapped_fn", "decorate_context", "_call_impl", "_wrappe
 
 @dataclass
 class Report:
+    """Make one with `Report.of(evidence)`."""
+
     evidence: Evidence
     verdict: Verdict
     waiting: list[Process]
@@ -33,10 +36,9 @@ class Report:
 
     @classmethod
     def of(cls, evidence: Evidence) -> "Report":
-        case = Case(evidence)
-        verdict = judge(case)
+        verdict, waiting = judge(evidence)
         blamed = set(map(id, verdict.suspects))
-        return cls(evidence, verdict, [p for p in case.waiting if id(p) not in blamed], advise(case, verdict))
+        return cls(evidence, verdict, [p for p in waiting if id(p) not in blamed], advise(evidence, verdict))
 
     @property
     def suspect_ranks(self) -> list[int]:
@@ -66,7 +68,9 @@ class Report:
         # Beyond the trainer's loop lies only the line that called `fit`.
         near = list(takewhile(lambda frame: frame.function != "_run_stage", frames))
         frame = next(filter(is_users, near), near[-1 if sites else 0] if near else None)
-        return _frame(frame) if frame and not process.saw(Sign.ACCUSED, Sign.RAN_OUT) else ""
+        return (
+            frame_text(frame) if frame and not process.saw(Sign.ACCUSED, Sign.RAN_OUT, Sign.SKIPPED_GRADIENTS) else ""
+        )
 
     def to_json(self) -> str:
         text = io.StringIO()  # a join would hold every piece
@@ -107,7 +111,7 @@ class Report:
         verdict = self.verdict
         lines = [f"{verdict.kind.value} ({verdict.confidence.value} confidence)", *_wrap(verdict.summary), ""]
         hosts = sorted({process.host for process in verdict.suspects} - {""})
-        on_hosts = f" on {', '.join(hosts[:4])}{' and others' * (len(hosts) > 4)}" if hosts else ""
+        on_hosts = f" on {', '.join(hosts[:4])}{' and others' if len(hosts) > 4 else ''}" if hosts else ""
         lines.append(f"Suspects: {names(verdict.suspects) or 'none'}{on_hosts}")
         if verdict.suspects and (place := self.place_of(first := verdict.suspects[0])):
             lines.append(f"Where:    {place}{'' if first.step is None else f', at step {first.step}'}")
@@ -120,7 +124,7 @@ class Report:
         stack_lines = [
             line
             for group, frames in stacks[:_MOST_STACKS]
-            for line in (f"  {names(group)}", *(f"    {_frame(frame)}" for frame in frames))
+            for line in (f"  {names(group)}", *(f"    {frame_text(frame)}" for frame in frames))
         ]
         if len(stacks) > _MOST_STACKS:
             stack_lines.append(f"  and {len(stacks) - _MOST_STACKS:,} more: see --json")
@@ -154,10 +158,6 @@ def _wrap(text: str, bullet: str = "") -> list[str]:
 def _quote(source: Source) -> str:
     text = source.text if len(source.text) <= _LONGEST_QUOTE else source.text[: _LONGEST_QUOTE - 3] + "..."
     return f"  {source.file}{f':{source.line}' if source.line else ''}: {text}"
-
-
-def _frame(frame: Frame) -> str:
-    return f"{frame.function} ({frame.file}{f':{frame.line}' if frame.line else ''})" if frame.file else frame.function
 
 
 def _telling(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:

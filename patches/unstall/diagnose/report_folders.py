@@ -19,14 +19,15 @@ def one_incident(files: list[str]) -> tuple[list[str], list[str]]:
     # A folder's name begins with its date and time.
     last = max(reports, key=lambda file: (file.endswith("report.json"), os.path.basename(os.path.dirname(file))))
     left_out = {_beside(file, name) for file in reports for name in (*_REPORTS, *_COMPANIONS)} - {last}
-    notes = [f"Of {len(reports)} watchdog reports, only {last} was read."] * (len(reports) > 1)
-    notes += ["The job went on by itself after this report."] * last.endswith("recovered.json")
+    notes = [f"Of {len(reports)} watchdog reports, only {last} was read."] if len(reports) > 1 else []
+    if last.endswith("recovered.json"):
+        notes.append("The job went on by itself after this report.")
     return [file for file in files if file not in left_out], notes
 
 
 def combine(notebooks: list[Notebook]) -> Evidence:
     """The watchdog saw the job while it hung, so its report decides, and other files may only add to it."""
-    reports = [notes for notes in notebooks if any(process.condition for process in notes.job.processes)]
+    reports = [notes for notes in notebooks if notes.job.is_live]
     if not reports:
         return merge(notebooks)
     report = reports[-1].job

@@ -1,11 +1,14 @@
+"""What the rules conclude."""
+
 from dataclasses import dataclass, field
 from enum import Enum
 
-from unstall.diagnose.evidence import Process, Source
+from unstall.diagnose.evidence import Phase, Process, Source
+from unstall.majority import rank_ranges
 
 
 class Kind(str, Enum):
-    """In order of precedence: a cause beats its symptom."""
+    """What went wrong. Each set of rules has a table that says which kind wins where several fit."""
 
     RANK_CRASHED_FIRST = "rank_crashed_first"
     PREEMPTION_SIGNAL = "preemption_signal"
@@ -25,6 +28,14 @@ class Kind(str, Enum):
     INSUFFICIENT_EVIDENCE = "insufficient_evidence"
 
 
+SLOW_WORK = {
+    Phase.DATA: (Kind.DATALOADER_STALL, "waiting for a batch"),
+    Phase.CHECKPOINT: (Kind.CHECKPOINT_STALL, "saving a checkpoint"),
+    Phase.INDEX_BUILD: (Kind.DATASET_INDEX_BUILD, "building dataset indices"),
+}
+"""The phases that have a kind of their own when a rank is waited for in them, with the words for that work."""
+
+
 class Confidence(str, Enum):
     HIGH = "high"  # the evidence states it
     MEDIUM = "medium"  # inferred, and another reading is unlikely
@@ -33,30 +44,20 @@ class Confidence(str, Enum):
 
 @dataclass
 class Verdict:
+    """One conclusion about a job, with the lines that show it."""
+
     kind: Kind
     confidence: Confidence
     summary: str
     suspects: list[Process] = field(default_factory=list)
     shown_by: list[Source] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)  # keys of known_failures.FAILURES
-
-
-def rank_ranges(ranks: list[int], most: int = 12) -> str:
-    """`0-2, 5` for [0, 1, 2, 5]."""
-    runs: list[list[int]] = []
-    for rank in sorted(set(ranks)):
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:most])
-    rest = sum(last - first + 1 for first, last in runs[most:])
-    return f"{text} and {rest:,} more" if rest else text
+    cannot_go_on: bool = False  # the records prove that the waits will never end
 
 
 def names(processes: list[Process]) -> str:
     ranks = sorted({process.rank for process in processes if process.rank is not None})
     labels = [process.label for process in processes if process.rank is None]
-    parts = [f"rank{'s' * (len(ranks) > 1)} {rank_ranges(ranks)}"] if ranks else []
+    parts = [f"{'ranks' if len(ranks) > 1 else 'rank'} {rank_ranges(ranks)}"] if ranks else []
     parts += labels if len(labels) <= 2 else [f"{len(labels):,} processes of unknown rank"]
     return " and ".join(parts)

@@ -75,7 +75,11 @@ def owner_of_file(file: str) -> Owner:
     package, slash, _ = file.partition("/")
     if slash and package == _OUR_PACKAGE:
         return Owner.OURS
-    return Owner.LIBRARY if (slash and package in _LIBRARIES) or _STANDARD_FILE.search(file) else Owner.USER
+    return Owner.LIBRARY if (slash and package in _LIBRARIES) or is_standard_file(file) else Owner.USER
+
+
+def is_standard_file(file: str) -> bool:
+    return bool(_STANDARD_FILE.search(file))
 
 
 def package_folders() -> dict[str, str]:

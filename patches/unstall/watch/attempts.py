@@ -7,6 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from unstall.messages import say
 from unstall.watch.node_folder import short_hash
 from unstall.watch.record import read_json
 from unstall.watch.settings import GAVE_UP_STATUS, WatchSettings
@@ -95,8 +96,8 @@ def is_hopeless(attempts: list[Attempt], settings: WatchSettings, submission: st
 
 def giving_up(settings: WatchSettings) -> str:
     return (
-        f"unstall: giving up with status {GAVE_UP_STATUS}: {settings.give_up_after} attempts in a row failed without "
-        "a new checkpoint to resume from. Fix the cause and submit the job again, or set UNSTALL_GIVE_UP_AFTER=0.\n"
+        f"giving up with status {GAVE_UP_STATUS}: {settings.give_up_after} attempts in a row failed without "
+        "a new checkpoint to resume from. Fix the cause and submit the job again, or set UNSTALL_GIVE_UP_AFTER=0."
     )
 
 
@@ -106,5 +107,5 @@ def refuse_hopeless_restart(report_dir: str, settings: WatchSettings, launch: di
     found = earlier(report_dir, launch["command"]) if restarts >= settings.give_up_after > 0 else []
     if is_hopeless(found, settings, launch["submission"], restarts):
         if speak:
-            sys.stderr.write(giving_up(settings))
+            say(giving_up(settings))
         raise SystemExit(GAVE_UP_STATUS)

@@ -32,8 +32,10 @@ from typing import Any, NamedTuple
     CATALOG_BYTES,
     ERROR,
     LEAVING,
-    JUDGED,  # the monitor's only field: 1 once it has dealt with this rank's error
-) = range(19)
+    AWAITS_CHECK,  # set by a rank that has an error, and cleared by the monitor once it has checked the job
+    DUMPS_ON_REQUEST,  # 1 while the signal that asks for stacks has our handler
+    OWN_GROUP_CALLS,  # collectives in a group of one, which are not progress
+) = range(21)
 
 
 class Phase(IntEnum):
@@ -47,14 +49,15 @@ class Phase(IntEnum):
 
 class Error(IntEnum):
     NONE = 0
-    RAISED = 1  # the program may yet catch it
-    DECISIVE = 2  # the job cannot go on
+    LEFT = 1  # the trainer, by SystemExit or KeyboardInterrupt
+    RAISED = 2  # the program may yet catch it
+    FAILED = 3  # the process is exiting of it, or it is a guard's
 
 
 class Leaving(IntEnum):
     NO = 0
     EXITING = 1
-    UNWATCHED = 2  # the process goes on
+    UNWATCHED = 2  # the process goes on. The monitor sets this too, if it leaves first.
 
 
 class Entry(NamedTuple):
@@ -81,7 +84,7 @@ class Files(NamedTuple):
     """All that one rank has in its node's folder."""
 
     record: Path
-    bell: Path  # a FIFO: the monitor writes requests, and sees it close when the rank dies
+    control: Path  # a FIFO: the monitor writes requests, and sees it close when the rank dies
     answer: Path
     dump: Path  # faulthandler's, on request or on a crash
     error: Path

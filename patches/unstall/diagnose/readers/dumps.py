@@ -8,15 +8,18 @@ from unstall.diagnose.known_failures import signatures_in
 from unstall.diagnose.readers.lines import Line, spaced
 from unstall.diagnose.readers.notebook import Notebook
 from unstall.diagnose.readers.prefixes import Speaker
-from unstall.diagnose.readers.threads import MOST_FRAMES, Thread, frame_at, is_no_rank, shared
+from unstall.diagnose.readers.threads import Thread, frame_at, is_no_rank
 from unstall.diagnose.readers.titles import Title, title_in
+from unstall.frames import faulthandler_text
+from unstall.frames.capture import MOST_FRAMES
+from unstall.frames.frame import shared
 
 _PY_SPY_PYTHON = re.compile(r"\s*([\w.<>]{0,300}) ?\(([^()]{1,400}(?:\.py|>)):(\d{1,9})\)\s*$")
 _PY_SPY_NATIVE = re.compile(
     r"\s*([\w(~].{0,3000}?) ?"
     r"\(([\w.+/-]{1,200}(?:\.so[\d.]{0,20}|\.(?:cc?|cpp|h|cu|pyx))|python[\d.]{0,6})(?::(\d{1,9}))?\)\s*$"
 )
-_FAULTHANDLER = spaced(r'File "([^"]{1,500})", line (\d{1,9}|\?+) in (\S{1,200})')
+_FAULTHANDLER = spaced(faulthandler_text.FRAME)
 _GDB = re.compile(r"\s*#(\d{1,4})\s+(?:0x[\da-f]{1,16}\s*in\s*)?(\S.*)")
 _GDB_PLACE = re.compile(r"\)\s*(?:const\s*)?(?:from|at)\s*(?:target:)?(\S{1,400}?)(?::(\d{1,9}))?\s*$")
 _PROCESS = re.compile(r"\s*Process (\d{1,9}):")

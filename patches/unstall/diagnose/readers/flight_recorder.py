@@ -9,8 +9,9 @@ from unstall.diagnose.evidence import WORLD, Collective, Position, Source
 from unstall.diagnose.inputs import Unreadable
 from unstall.diagnose.readers.notebook import Notebook
 from unstall.diagnose.readers.prefixes import Speaker, speaker_of_file
-from unstall.diagnose.readers.threads import frame_at, shared
+from unstall.diagnose.readers.threads import frame_at
 from unstall.diagnose.readers.watchdog import operation_name
+from unstall.frames.frame import shared
 
 _FINISHED_KEPT = 8  # in each group: a mismatch can let some ranks finish
 _PENDING_KEPT = 4

@@ -10,13 +10,14 @@ from pickle import Unpickler
 from typing import Any, NoReturn
 
 from unstall.diagnose.evidence import Frame, Source
+from unstall.diagnose.evidence_json import evidence_from_report
 from unstall.diagnose.inputs import Stream, Unreadable, blocks
 from unstall.diagnose.readers.dumps import note_threads
 from unstall.diagnose.readers.flight_recorder import read_flight_recorder
 from unstall.diagnose.readers.notebook import Notebook
 from unstall.diagnose.readers.prefixes import Speaker, speaker_of_file
-from unstall.diagnose.readers.threads import MOST_FRAMES, Thread, frame_at
-from unstall.diagnose.records import evidence_from_report
+from unstall.diagnose.readers.threads import Thread, frame_at
+from unstall.frames.capture import MOST_FRAMES
 
 LARGEST_BYTES = 64 << 20
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from unstall.diagnose.evidence import Frame, Source
+from unstall.frames.owner import printed_path
 
-MOST_FRAMES = 300
 _TRAINS = {"_run_stage", "_fit_impl", "training_step", "train_step", "pretrain", "_inner_training_loop", "train_func"}
 _MAIN = {"<module>", "Py_RunMain", "Py_BytesMain", "__libc_start_main", "__libc_start_call_main", "spawn_main"}
 _BACKGROUND = {"_bootstrap_inner", "start_thread", "clone", "clone3", "__clone", "__clone3", "thread_run"}
@@ -48,15 +48,8 @@ class Thread:
 @lru_cache(maxsize=1 << 14)
 def frame_at(function: str, file: str, line: str | int | None) -> Frame:
     """One object for equal frames, with py-spy's `Queue.get` cut to the `get` that other tools print."""
-    file = re.split(r"(?:site|dist)-packages/", file.replace("\\", "/"))[-1]
-    frame = Frame(function.strip()[:160], file, int(line or 0))
+    frame = Frame(function.strip()[:160], printed_path(file), int(line or 0))
     return frame._replace(function=frame.function.rpartition(".")[2]) if frame.is_python else frame
-
-
-@lru_cache(maxsize=1 << 12)
-def shared(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
-    """One object for equal stacks, of which a large job has thousands."""
-    return frames
 
 
 def is_launcher(frames: tuple[Frame, ...]) -> bool:

@@ -8,7 +8,8 @@ from unstall.diagnose.readers.lines import Line, spaced
 from unstall.diagnose.readers.messages import PEER_LOST, TIMED_OUT
 from unstall.diagnose.readers.notebook import Notebook
 from unstall.diagnose.readers.prefixes import Speaker
-from unstall.diagnose.readers.threads import MOST_FRAMES, frame_at, is_launcher
+from unstall.diagnose.readers.threads import frame_at, is_launcher
+from unstall.frames.capture import MOST_FRAMES
 
 _HEADER = spaced(r"Traceback \(most recent call last\)")
 _FRAME = spaced(r'File "([^"]{1,500})", line (\d{1,9}), in (\S{1,200})')
@@ -17,7 +18,7 @@ _EXCEPTION = re.compile(
 )
 _ANY_EXCEPTION = re.compile(r"((?:\w{1,60}\.){0,12}[A-Z]\w{0,60})(?::\s(.*)|$)")
 _HARMLESS = spaced(r"Exception ignored|--- Logging error|Exception in thread|Error in atexit")
-_OUR_TITLE = spaced(r"unstall: rank (\d{1,7}) raised")
+_OUR_TITLE = spaced(r"unstall: rank (\d{1,7}) raised at step \d{1,12}:")
 _ENDED_FROM_OUTSIDE = spaced(
     r"KeyboardInterrupt|SignalException|SIGTERMException|SystemExit|killed by signal: (?:Terminated|Aborted|Hangup)"
 )

@@ -27,3 +27,8 @@ def at_epoch_end(connector: Any) -> bool:
     if hasattr(connector, "_epoch_end_reached"):  # until 2.1
         return connector._epoch_end_reached
     return connector._first_loop_iter is None
+
+
+def ends_a_tuner_trial(error: BaseException) -> bool:
+    """Lightning's tuner leaves a run by an exception that is no error."""
+    return type(error).__name__ == "_TunerExitException"

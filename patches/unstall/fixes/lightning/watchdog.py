@@ -4,7 +4,6 @@ The wrappers only write to the rank's record. None waits, and none changes what 
 """
 
 import os
-import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -12,7 +11,18 @@ from typing import Any
 from unstall.device.lazy_torch import torch
 from unstall.engine import Patch, Target
 from unstall.errors import RanksDisagree
-from unstall.fixes.lightning import BATCH_END, CONNECTOR, HANDLE_INTERRUPT, LIGHTNING, RUN, RUN_STAGE, SETUP, SOURCE
+from unstall.fixes.lightning import (
+    BATCH_END,
+    CONNECTOR,
+    HANDLE_INTERRUPT,
+    LIGHTNING,
+    RUN,
+    RUN_STAGE,
+    SETUP,
+    SOURCE,
+    ends_a_tuner_trial,
+)
+from unstall.messages import warn
 from unstall.nccl.torch_build import TorchBuild, nccl_in_use
 from unstall.watch import attempts, record
 from unstall.watch.inside import session
@@ -67,7 +77,7 @@ def _run(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) 
     try:
         recorder = _start(trainer)
     except Exception as error:  # such as a full /dev/shm, or a cluster plugin that knows no address
-        sys.stderr.write(f"unstall: warning: this process runs without the watchdog: {error!r}\n")
+        warn(f"this process runs without the watchdog: {error!r}")
         recorder = None
     if not recorder:
         return original(trainer, *args, **kwargs)
@@ -76,7 +86,7 @@ def _run(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) 
     try:
         result = original(trainer, *args, **kwargs)
     except BaseException as error:
-        if type(error).__name__ != "_TunerExitException":
+        if not ends_a_tuner_trial(error):
             recorder.note_error(error)
         recorder.enter(Phase.TEARDOWN)
         if isinstance(error, RanksDisagree):
@@ -93,7 +103,7 @@ def _handle_interrupt(original: Callable[..., Any], *args: Any, **kwargs: Any) -
         return original(*args, **kwargs)
     finally:
         if session.recorder and _running is None:
-            session.recorder.enter(Phase.OUTSIDE)
+            session.recorder.end_run()
 
 
 def _call_setup_hook(original: Callable[..., None], trainer: Any) -> None:

@@ -27,7 +27,8 @@ from unstall.watch.record import (
     RING_START,
     Record,
 )
-from unstall.watch.stacks import OUR_FOLDER
+
+OUR_FOLDER = __file__.rpartition("watch/inside")[0]
 
 POINT_TO_POINT = "SEND/RECV"
 GRADIENTS, BUFFERS = "DDP's gradients", "DDP's buffers"

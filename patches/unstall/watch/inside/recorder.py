@@ -1,49 +1,50 @@
 """Keeps one rank's record up to date, and sees to it that its node has a monitor."""
 
-import ctypes
-import json
 import os
 import socket
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
-import unstall
+from unstall.frames.owner import package_folders
 from unstall.watch import node_folder, record
-from unstall.watch.inside import error_notes
+from unstall.watch.inside import exit_status
 from unstall.watch.inside.collectives import CollectiveLog
 from unstall.watch.inside.device_progress import DeviceProgress
+from unstall.watch.inside.monitor_start import start_monitor
+from unstall.watch.inside.raised_error import RaisedError
 from unstall.watch.inside.responder import Responder
+from unstall.watch.inside.signal_dumps import SignalDumps
 from unstall.watch.record import Error, Files, Leaving, Phase, Record, write_json
 
-_VERDICT_WAIT = 12
-_START_MONITOR = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[2]); "
-    "from unstall.watch.monitor.loop import main; main(sys.argv[1])"
-)
-_monitors: list[subprocess.Popen[bytes]] = []
+# How long a rank with an error holds its exit for the monitor's check: when it has failed, and when it may have.
+_FAILED_WAIT_SECONDS, _UNSURE_WAIT_SECONDS = 12, 4
 
 
 class Recorder:
+    """What a framework's patches tell about this rank: its runs, batches, phases and errors."""
+
     def __init__(self, job: str, node: int, rank: int, about: dict[str, Any]) -> None:
         self.job = job
-        self._noted = 0
+        self._error = RaisedError(rank)
         self._device: DeviceProgress | None = None
-        with node_folder.joined(job, node, rank) as (folder, is_new):
-            self._files = Files.of(folder, rank)
-            self._responder = Responder(self._files, lambda: self._device.look() if self._device else {})
-            self._about = about | self._responder.describe()
-            self._about |= {"job": job, "rank": rank, "pid": os.getpid(), "host": socket.gethostname()}
-            self._about["thread"] = threading.get_ident()
+        with node_folder.joined(job, node, rank) as (self.folder, is_new):
+            self._files = Files.of(self.folder, rank)
+            self._dumps = SignalDumps(self._files.dump)
+            self._responder = Responder(self._files, self._error, lambda: self._device.look() if self._device else {})
+            self._about: dict[str, Any] = about | {
+                "job": job,
+                "rank": rank,
+                "pid": os.getpid(),
+                "host": socket.gethostname(),
+            }
+            self._about |= {"thread": threading.get_ident(), "responder": self._responder.thread.native_id}
             try:
                 self._record = Record.create(self._files.record, self._about)
                 if is_new:
-                    _start_monitor(folder)
+                    start_monitor(self.folder)
             except BaseException:
                 self._responder.close(in_fork=False)
                 raise
@@ -58,7 +59,12 @@ class Recorder:
             self.fields[record.LEAVING] = Leaving.UNWATCHED
         self.collectives.remove()
         self._responder.close(in_fork)
+        self._dumps.disarm()
         self.fields = memoryview(bytearray(self.fields)).cast("q")
+
+    @property
+    def is_watched(self) -> bool:
+        return self.fields[record.LEAVING] != Leaving.UNWATCHED
 
     def describe(self, **facts: Any) -> None:
         if changed := {name: value for name, value in facts.items() if self._about.get(name) != value}:
@@ -72,6 +78,7 @@ class Recorder:
     def enter(self, phase: Phase) -> None:
         self.fields[record.PHASE] = phase
         self.fields[record.MARKS] += 1
+        self.fields[record.DUMPS_ON_REQUEST] = self._dumps.dumps_on_request()
 
     @contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
@@ -85,16 +92,21 @@ class Recorder:
     def begin_run(self, device: Any) -> None:
         fields = self.fields
         self._device = DeviceProgress(device, fields[record.BATCHES_DONE]) if device.type == "cuda" else None
-        self.describe(has_device=self._device is not None, thread=threading.get_ident())
-        fields[record.ERROR] = fields[record.JUDGED] = 0
+        self.describe(has_device=self._device is not None, thread=threading.get_ident(), packages=package_folders())
+        fields[record.ERROR] = fields[record.AWAITS_CHECK] = 0
         fields[record.RUNS_BEGUN] += 1
-        self._responder.arm_signal()
+        self._arm_dumps()
         self.enter(Phase.STARTUP)
 
     def end_run(self) -> None:
-        self.fields[record.RUNS_DONE] += 1
-        self._responder.arm_signal()
+        """After the run and its exception handlers, if any ran."""
+        self.fields[record.RUNS_DONE] = self.fields[record.RUNS_BEGUN]
+        self._arm_dumps()
         self.enter(Phase.OUTSIDE)
+
+    def _arm_dumps(self) -> None:
+        with suppress(OSError):  # the monitor has failed, and removed the folder
+            self._dumps.arm()
 
     def begin_batch(self, step: int) -> None:
         fields = self.fields
@@ -119,51 +131,38 @@ class Recorder:
         self.enter(Phase.STARTUP if self.phase is Phase.STARTUP else Phase.VALIDATION)  # a resumed one can be empty
 
     def note_error(self, error: BaseException) -> None:
-        self._noted = id(error)  # not the error itself, which would keep its tensors alive
+        """Whether it is a failure shows later: see `monitor.failures`."""
+        note = self._error.note(error, self.fields[record.STEP]) | {"phase": self.phase}
         with suppress(OSError):
-            write_json(self._files.error, error_notes.describe(error) | {"phase": self.phase})
-            self.fields[record.ERROR] = max(self.fields[record.ERROR], Error.RAISED)
+            write_json(self._files.error, note)
+            self.fields[record.ERROR] = Error.RAISED if isinstance(error, Exception) else Error.LEFT
 
     def fail(self) -> None:
-        """Declares the noted error fatal. The verdict should come before this rank's exit upsets the others."""
-        fields = self.fields
-        if fields[record.ERROR] == Error.RAISED:
-            fields[record.ERROR] = Error.DECISIVE
-            deadline = time.monotonic() + _VERDICT_WAIT
-            while not fields[record.JUDGED] and time.monotonic() < deadline:
-                time.sleep(0.05)
+        """Declares the noted error a failure, and waits for the verdict."""
+        if self.fields[record.ERROR] == Error.RAISED:
+            self.fields[record.ERROR] = Error.FAILED
+            self._wait_for_the_monitor(_FAILED_WAIT_SECONDS)
 
     def note_exit(self) -> None:
-        uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        if isinstance(uncaught, Exception):
-            is_noted = bool(self.fields[record.ERROR]) and self._noted in map(id, error_notes.chain(uncaught))
-            if not is_noted and self._about["world"] > 1:
+        """As Python begins to exit. A verdict must come first: a launcher answers an exit by killing the rest."""
+        fields, has_peers = self.fields, self._about["world"] > 1
+        uncaught = exit_status.uncaught_exception()
+        if uncaught is not None and not (fields[record.ERROR] and self._error.is_cause_of(uncaught)):
+            fields[record.ERROR] = Error.NONE  # the program caught that one
+            if has_peers:
                 self.note_error(uncaught)
-            if is_noted or self._about["world"] > 1:
-                self.fail()
-        elif self.fields[record.ERROR]:
-            _write_status_at_exit(self._files.status)
-        self.fields[record.LEAVING] = Leaving.EXITING
+        status = 1 if uncaught is not None else exit_status.status_of_multiprocessing_child()
+        fields[record.LEAVING] = Leaving.EXITING
         self.enter(Phase.TEARDOWN)
+        if status:
+            self.fail()
+        elif status is None and fields[record.ERROR]:
+            exit_status.write_at_exit(self._files.status)
+            if has_peers and fields[record.ERROR] == Error.RAISED:
+                self._wait_for_the_monitor(_UNSURE_WAIT_SECONDS)
 
-
-def _start_monitor(folder: Path) -> None:
-    path = [*map(str, sys.path), str(Path(unstall.__file__).parents[1])]
-    _monitors[:] = [monitor for monitor in _monitors if monitor.poll() is None]
-    # -S keeps start-up hooks out. Its own session keeps it clear of what a launcher sends to the rank's group.
-    command = [sys.executable, "-S", "-c", _START_MONITOR, str(folder), json.dumps(path)]
-    _monitors.append(
-        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, start_new_session=True)
-    )
-
-
-def _write_status_at_exit(path: Path) -> None:
-    """Only the status tells a program that handled an error from one that reported it and quit, as Hydra does.
-
-    Python does not pass it to exit functions. C's on_exit does, as the first argument, which suits fputc.
-    """
-    libc = ctypes.CDLL(None)
-    libc.fopen.restype = ctypes.c_void_p
-    if hasattr(libc, "on_exit") and (file := libc.fopen(os.fsencode(path), b"w")):
-        libc.setbuf(ctypes.c_void_p(file), None)
-        libc.on_exit(libc.fputc, ctypes.c_void_p(file))
+    def _wait_for_the_monitor(self, seconds: float) -> None:
+        self.fields[record.AWAITS_CHECK] = 1
+        deadline = time.monotonic() + seconds
+        while self.fields[record.AWAITS_CHECK] and self.is_watched and time.monotonic() < deadline:
+            time.sleep(0.05)

@@ -1,89 +1,64 @@
 """A thread that sleeps until the monitor asks for the stacks, or for the process to end."""
 
-import faulthandler
 import os
-import re
-import signal
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from unstall.watch import stacks
+from unstall.frames import capture
+from unstall.frames.owner import package_folders
+from unstall.watch.inside.raised_error import RaisedError
 from unstall.watch.record import Files, write_json
 
 # Requests are one byte each. Any other value is a status to exit with.
-LOOK, QUIT = 0, 1
-# Ignored by default, so it cannot kill a rank whose handlers someone has reset, as Lightning's teardown does.
-DUMP_SIGNAL = signal.SIGURG
+SEND_STACKS, QUIT, PRINT_ERROR = 0, 1, 2
 
 
 class Responder:
-    def __init__(self, files: Files, look_at_device: Callable[[], dict[str, Any]]) -> None:
-        self._files, self._look_at_device = files, look_at_device
-        os.mkfifo(files.bell)
-        self._bell = os.open(files.bell, os.O_RDWR)
-        self._dump = os.open(files.dump, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        # A user's faulthandler has output of its own, and a JVM handles faults in its ordinary work.
-        self._dumps_crashes = not (faulthandler.is_enabled() or _is_handled(signal.SIGSEGV))
-        self._dumps_on_signal = signal.getsignal(DUMP_SIGNAL) == signal.SIG_DFL and not _is_handled(DUMP_SIGNAL)
-        self.arm_signal()
-        self._thread = threading.Thread(target=self._serve, name="unstall-responder", daemon=True)
-        self._thread.start()
-
-    def describe(self) -> dict[str, Any]:
-        return {"responder": self._thread.native_id if self._dumps_on_signal else None}
-
-    def arm_signal(self) -> None:
-        """They give the stacks of a rank that crashes or whose GIL is held. Lightning's teardown disarms them."""
-        if self._dumps_crashes and not _is_handled(signal.SIGSEGV):
-            faulthandler.disable()
-            faulthandler.enable(self._dump)
-        if self._dumps_on_signal:
-            faulthandler.unregister(DUMP_SIGNAL)
-            faulthandler.register(DUMP_SIGNAL, self._dump)
+    def __init__(self, files: Files, error: RaisedError, look_at_device: Callable[[], dict[str, Any]]) -> None:
+        self._files, self._error, self._look_at_device = files, error, look_at_device
+        os.mkfifo(files.control)
+        self._control = os.open(files.control, os.O_RDWR)
+        self.thread = threading.Thread(target=self._serve, name="unstall-responder", daemon=True)
+        self.thread.start()
 
     def close(self, in_fork: bool) -> None:
         if not in_fork:
-            os.write(self._bell, bytes([QUIT]))
-            self._thread.join(1)
-        if self._dumps_on_signal:
-            faulthandler.unregister(DUMP_SIGNAL)
-        if self._dumps_crashes:
-            faulthandler.disable()
-        os.close(self._bell)
-        os.close(self._dump)
+            os.write(self._control, bytes([QUIT]))
+            self.thread.join(1)
+        os.close(self._control)
 
     def _serve(self) -> None:
         with suppress(OSError):
-            while (requests := os.read(self._bell, 64)) and QUIT not in requests:
-                if max(requests) != LOOK:
-                    _exit(max(requests))
+            while (requests := os.read(self._control, 64)) and QUIT not in requests:
+                if max(requests) > PRINT_ERROR:
+                    self._exit(max(requests))
                 with suppress(Exception):
-                    self._answer()
+                    if PRINT_ERROR in requests:
+                        self._error.print_if_being_handled()
+                    if SEND_STACKS in requests:
+                        self._answer()
 
     def _answer(self) -> None:
         os.close(os.open(self._files.answer, os.O_WRONLY | os.O_CREAT))  # shows at once that Python is running
-        answer = {"threads": stacks.other_threads(), "device": None}
+        answer: dict[str, Any] = {
+            "threads": capture.other_threads(),
+            "packages": package_folders(),
+            "is_unwinding": self._error.being_handled() is not None,
+            "device": None,
+        }
         write_json(self._files.answer, answer)  # first, because a sick driver may never return
         try:
-            answer["device"] = self._look_at_device()  # type: ignore[assignment]
+            answer["device"] = self._look_at_device()
         except RuntimeError as error:
-            answer["device"] = {"fault": str(error)}  # type: ignore[assignment]
+            answer["device"] = {"fault": str(error)}
         write_json(self._files.answer, answer)
 
-
-def _is_handled(number: int) -> bool:
-    """`signal.getsignal` does not see the handlers of native code."""
-    caught = re.search(rb"^SigCgt:\s*(\w+)", Path("/proc/self/status").read_bytes(), re.MULTILINE)
-    return bool(caught and int(caught[1], 16) >> (number - 1) & 1)
-
-
-def _exit(status: int) -> None:
-    """No clean-up: it would need the device or the peers. If a flush blocks, the monitor follows with SIGKILL."""
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
-    os._exit(status)
+    def _exit(self, status: int) -> None:
+        """No clean-up: it would need the device or the peers. If a write blocks, the monitor follows with SIGKILL."""
+        for finish in (self._error.print_if_being_handled, lambda: sys.stdout.flush(), lambda: sys.stderr.flush()):
+            with suppress(Exception):
+                finish()
+        os._exit(status)

@@ -15,7 +15,7 @@ _hooked = False
 
 def start(job: str, node: int, rank: int, about: dict[str, Any]) -> Recorder:
     global recorder
-    if recorder is not None and recorder.job == job:
+    if recorder is not None and recorder.job == job and recorder.is_watched:
         recorder.describe(**about)
         return recorder
     stop()

@@ -1,18 +1,21 @@
-"""Tells the user: the verdict and its report, the end of the job, or that it has recovered."""
+"""Tells the user: that the job is slow, the verdict and its report, the end of the job, or that it has recovered."""
 
 import os
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
 from unstall.diagnose import Report
 from unstall.diagnose.evidence import Event, Sign, Source
 from unstall.diagnose.report import printable
+from unstall.messages import say
 from unstall.watch import attempts
 from unstall.watch.attempts import Attempt
 from unstall.watch.monitor import reports
 from unstall.watch.monitor.bounded import Bounded
 from unstall.watch.monitor.judgement import Judgement
+from unstall.watch.monitor.notice import notice_text
 from unstall.watch.monitor.snapshot import Snapshot
 from unstall.watch.settings import GAVE_UP_STATUS, STALLED_STATUS, WatchSettings
 
@@ -22,10 +25,14 @@ class Announcer:
         self._files, self._stderr = Bounded(4), Bounded(2)
         self._folder: Path | None = None
 
+    def notice(self, found: Judgement) -> None:
+        self._say(printable(notice_text(found, time.time())), after_blank=True)
+
     def verdict(self, found: Judgement, snapshots: list[Snapshot], settings: WatchSettings, launch: Any) -> None:
         report, earlier = found.report, self._attempts(settings, launch)
         attempt = reports.attempt_of(report, snapshots, launch, earlier)
-        if recurs := attempts.recurrence([attempt, *earlier]):
+        recurs = attempts.recurrence([attempt, *earlier])
+        if recurs:
             report.evidence.events.append(Event(Sign.RECURS, Source(attempts.FILE), recurs))
             report = Report.of(report.evidence)
         folder = self._files(lambda: reports.write(settings.report_dir, report, snapshots, attempt))
@@ -33,27 +40,30 @@ class Announcer:
         if folder is None:
             spare = os.path.join(tempfile.gettempdir(), f"unstall_reports-{os.getuid()}")
             folder = Bounded(4)(lambda: reports.write(spare, report, snapshots, attempt))
-            where = f"{settings.report_dir} cannot be written." + f" Report: {folder}/report.json" * bool(folder)
+            where = f"{settings.report_dir} cannot be written."
+            if folder:
+                where += f" Report: {folder}/report.json"
         self._folder = folder
-        why = "the job cannot go on" if found.has_failed else f"no progress for {found.stuck_for:,.0f} s"
-        self._say(f"\nunstall: {why}: {report.to_text(brief=True)}\n\n{printable(where)}\n")
+        why = "the job cannot go on" if found.cannot_go_on else f"no progress for {found.situation.stuck_for:,.0f} s"
+        self._say(f"{why}: {report.to_text(brief=True)}\n\n{printable(where)}", after_blank=True)
 
     def end(self, settings: WatchSettings, launch: Any) -> int:
-        """The status to end the job with."""
+        """Say that the job is being ended, and return the status to end it with."""
         most = None if launch["restarts"] is None else launch["restarts"] + 1
         if attempts.is_hopeless(self._attempts(settings, launch), settings, launch["submission"], most):
             self._say(attempts.giving_up(settings))
             return GAVE_UP_STATUS
-        self._say(f"unstall: ending the job with status {STALLED_STATUS}.\n")
+        self._say(f"ending the job with status {STALLED_STATUS}.")
         return STALLED_STATUS
 
     def recovery(self) -> None:
         folder, self._folder = self._folder, None
-        if folder and (kept := self._files(lambda: reports.withdraw(folder))):
-            self._say(f"unstall: the job is moving again. That report is now {printable(str(kept))}\n")
+        kept = self._files(lambda: reports.withdraw(folder)) if folder else None
+        if kept:
+            self._say(f"the job is moving again. That report is now {printable(str(kept))}")
 
     def _attempts(self, settings: WatchSettings, launch: Any) -> list[Attempt]:
         return self._files(lambda: attempts.earlier(settings.report_dir, launch["command"])) or []
 
-    def _say(self, text: str) -> None:
-        self._stderr(lambda: os.write(2, text.encode(errors="backslashreplace")))
+    def _say(self, text: str, after_blank: bool = False) -> None:
+        self._stderr(lambda: say(text, after_blank=after_blank))

@@ -1,32 +1,42 @@
-"""How the nodes' monitors confer, through the job's shared folder.
+"""How the nodes' monitors check a job together, through its shared folder.
 
-A monitor opens an inquiry by making the next numbered folder, and is then its judge. The others put their snapshots
-there and wait for its ruling. Only durations and numbers pass, never times of day. A monitor takes part only in
-inquiries that open while it runs, so those of an earlier attempt mean nothing to it.
+A monitor opens a check by making the next numbered folder, and then leads it. The others put their snapshots there and
+wait for its decision. Only durations and numbers pass, never times of day. A monitor takes part only in checks that
+open while it runs, so those of an earlier attempt mean nothing to it.
 """
 
 import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from unstall.watch.monitor.bounded import Bounded
 from unstall.watch.monitor.snapshot import Snapshot, pack, unpack
 from unstall.watch.record import read_json, write_json
 
-FORMAT = 1
-_RULING = "ruling"
-_KEPT = 3
+FORMAT = 2
+_DECISION = "decision"
+_KEPT_CHECKS = 3
+
+
+class Answer(NamedTuple):
+    """One node's part in a check."""
+
+    snapshots: list[Snapshot]
+    has_noticed: bool = False
+    """The one line for this stall has been printed."""
+    has_reported: bool = False
 
 
 class Exchange:
     def __init__(self, report_dir: str, job: str) -> None:
-        self._folder = Path(report_dir, f".inquiries-{job}")
+        self._folder = Path(report_dir, f".checks-{job}")
         self._bounded = Bounded(1.5)
         self._known = self._bounded(self._list) or set()
 
     def opened_by_another(self) -> int | None:
+        """Return the number of a check that is new since the last call."""
         listed = self._bounded(self._list)
         if listed is None:
             return None
@@ -34,35 +44,36 @@ class Exchange:
         return max(new, default=None)
 
     def open(self) -> int | None:
-        """None if another monitor was quicker, or the folder cannot be written."""
+        """Open a check and return its number. None if another monitor was quicker, or the folder cannot be written."""
         number = max(self._known, default=0) + 1
         if not self._bounded(lambda: self._make(number)):
             return None
         self._known.add(number)
         return number
 
-    def answer(self, inquiry: int, monitor: str, snapshots: list[Snapshot], has_reported: bool) -> None:
-        self._write(inquiry, f"{monitor}.json", pack(snapshots) | {"has_reported": has_reported})
+    def write_answer(self, check: int, monitor: str, answer: Answer) -> None:
+        told = {"has_noticed": answer.has_noticed, "has_reported": answer.has_reported}
+        self._write(check, f"{monitor}.json", pack(answer.snapshots) | told)
 
-    def read_answers(self, inquiry: int, answers: dict[str, tuple[list[Snapshot], bool]]) -> None:
-        """Adds those that are new."""
+    def read_answers(self, check: int, answers: dict[str, Answer]) -> None:
+        """Add the answers that are new. After a read that timed out, a thread may add more later."""
 
         def read() -> None:
-            for name in os.listdir(self._folder / str(inquiry)):
-                is_new = name.endswith(".json") and name not in answers
-                if is_new and (packed := self._read(inquiry, name)):
-                    answers[name] = unpack(packed), packed["has_reported"]
+            for name in os.listdir(self._folder / str(check)):
+                packed = self._read(check, name) if name.endswith(".json") and name not in answers else None
+                if packed:
+                    answers[name] = Answer(unpack(packed), packed["has_noticed"], packed["has_reported"])
 
         self._bounded(read)
 
-    def rule(self, inquiry: int, ruling: dict[str, Any]) -> None:
-        self._write(inquiry, _RULING, ruling)
-        self._bounded(lambda: shutil.rmtree(self._folder / str(inquiry - _KEPT)))
+    def write_decision(self, check: int, decision: dict[str, Any]) -> None:
+        self._write(check, _DECISION, decision)
+        self._bounded(lambda: shutil.rmtree(self._folder / str(check - _KEPT_CHECKS)))
 
-    def ruling(self, inquiry: int) -> dict[str, Any] | None:
+    def read_decision(self, check: int) -> dict[str, Any] | None:
         # Listing first makes NFS look again, where it would remember that the file was missing.
-        folder = self._folder / str(inquiry)
-        return self._bounded(lambda: self._read(inquiry, _RULING) if _RULING in os.listdir(folder) else None)
+        folder = self._folder / str(check)
+        return self._bounded(lambda: self._read(check, _DECISION) if _DECISION in os.listdir(folder) else None)
 
     def tidy(self) -> None:
         if self._known:
@@ -82,9 +93,9 @@ class Exchange:
         (self._folder / str(number)).mkdir(parents=True)
         return True
 
-    def _write(self, inquiry: int, name: str, value: dict[str, Any]) -> None:
-        self._bounded(lambda: write_json(self._folder / str(inquiry) / name, value | {"format": FORMAT}))
+    def _write(self, check: int, name: str, value: dict[str, Any]) -> None:
+        self._bounded(lambda: write_json(self._folder / str(check) / name, value | {"format": FORMAT}))
 
-    def _read(self, inquiry: int, name: str) -> dict[str, Any] | None:
-        value = read_json(self._folder / str(inquiry) / name)
+    def _read(self, check: int, name: str) -> dict[str, Any] | None:
+        value = read_json(self._folder / str(check) / name)
         return value if isinstance(value, dict) and value.get("format") == FORMAT else None

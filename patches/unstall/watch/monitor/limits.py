@@ -8,30 +8,43 @@ from unstall.watch.settings import WatchSettings
 
 
 class Limit(NamedTuple):
+    """Seconds without progress until one line is printed, until a verdict, and until `on_stall=exit` ends the job."""
+
+    notice: float
     report: float
     exit: float
 
+    def at_least(self, other: "Limit") -> "Limit":
+        return Limit(*map(max, self, other))
 
-NEVER = Limit(float("inf"), float("inf"))
-_LEAST = {
-    Phase.STARTUP: Limit(1800, 10800),  # building dataset indices can take hours
-    Phase.STEP: Limit(10, 300),  # a file system that pauses for a minute or two is no reason to restart
-    Phase.VALIDATION: Limit(300, 1800),
-    Phase.CHECKPOINT: Limit(600, 3600),
-    Phase.TEARDOWN: Limit(600, 3600),
+    def later_by(self, seconds: float) -> "Limit":
+        return Limit(*(limit + seconds for limit in self))
+
+
+NEVER = Limit(float("inf"), float("inf"), float("inf"))
+_FLOORS = {
+    Phase.STARTUP: Limit(1800, 1800, 10800),  # building dataset indices can take hours
+    Phase.STEP: Limit(10, 60, 300),  # a file system that pauses for a minute or two is no reason to restart
+    Phase.VALIDATION: Limit(300, 300, 1800),
+    Phase.CHECKPOINT: Limit(600, 600, 3600),
+    Phase.TEARDOWN: Limit(600, 600, 3600),
 }
+# Times the slowest that the phase has been.
 _REPORT_FACTOR, _EXIT_FACTOR = 3, 18
 _RECENT_STEPS = 2000
-_FIRST_LOOK = 5.0
+_FIRST_CHECK_SECONDS = 5.0
 
 
 class Limits:
+    """The user's limits, and for the other phases limits that adapt to what this job has shown so far."""
+
     def __init__(self) -> None:
         self.settings = WatchSettings()
         self._slow_steps: deque[tuple[int, float]] = deque()  # (forget at, seconds), each slower than the next
-        self._slowest = dict.fromkeys(_LEAST, 0.0)
+        self._slowest = dict.fromkeys(_FLOORS, 0.0)
 
     def observe(self, phase: Phase, seconds: float, batches_done: int) -> None:
+        """Note that a batch, or other work of this phase, took that long."""
         if phase is not Phase.STEP:
             self._slowest[phase] = max(self._slowest.get(phase, 0.0), seconds)
         steps = self._slow_steps
@@ -47,11 +60,15 @@ class Limits:
     def of(self, phase: Phase) -> Limit:
         if phase is Phase.OUTSIDE:
             return NEVER
-        least, slowest, name = _LEAST[phase], self._slowest[phase], phase.name.lower()
-        report = self.settings.report_limits.get(name) or max(least.report, _REPORT_FACTOR * slowest)
-        exit_ = self.settings.exit_limits.get(name) or max(least.exit, _EXIT_FACTOR * slowest, report)
-        return Limit(min(report, exit_), exit_)  # no job is ended without a verdict
+        floor, slowest, name = _FLOORS[phase], self._slowest[phase], phase.name.lower()
+        chosen_report, chosen_exit = self.settings.report_limits.get(name), self.settings.exit_limits.get(name)
+        report = chosen_report or max(floor.report, _REPORT_FACTOR * slowest)
+        exit_ = chosen_exit or max(floor.exit, _EXIT_FACTOR * slowest, report)
+        report = min(report, exit_)  # no job is ended without a verdict
+        # Someone who has said how long a step may take needs no line before then.
+        notice = report if chosen_report else min(report, max(floor.notice, _REPORT_FACTOR * slowest))
+        return Limit(notice, report, exit_)
 
-    def first_look(self) -> float:
-        """When to look for proof of a fault, which need not wait for any limit."""
-        return min(max(_FIRST_LOOK, self._slowest[Phase.STEP]), *(self.of(phase).report for phase in _LEAST))
+    def first_check(self) -> float:
+        """Return after how many quiet seconds to check for proof of a fault, which need not wait for any limit."""
+        return min(max(_FIRST_CHECK_SECONDS, self._slowest[Phase.STEP]), *(self.of(phase).notice for phase in _FLOORS))

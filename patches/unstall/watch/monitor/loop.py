@@ -1,47 +1,49 @@
-"""Watches until the last rank has gone: look when the node is quiet, judge, report, and end the job if told to."""
+"""The monitor's main loop. Until the node's last rank has gone, it checks the job when that is due, and acts."""
 
 import os
 import shutil
 import signal
-import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from unstall.messages import warn
 from unstall.watch import record
-from unstall.watch.monitor import histories
+from unstall.watch.monitor import histories, stages
+from unstall.watch.monitor.action import Action
 from unstall.watch.monitor.announcer import Announcer
-from unstall.watch.monitor.exchange import Exchange
-from unstall.watch.monitor.judgement import Doubt, judge
+from unstall.watch.monitor.exchange import Answer, Exchange
+from unstall.watch.monitor.judgement import StallCheckState, judge
 from unstall.watch.monitor.node import Node
 from unstall.watch.monitor.rank import Rank
-from unstall.watch.monitor.snapshot import Snapshot
-from unstall.watch.record import Error, Phase
+from unstall.watch.monitor.schedule import SETTLED_SECONDS, Schedule
+from unstall.watch.record import Phase
 from unstall.watch.settings import WatchSettings
 
 _TICK = 0.25
-_SETTLED, _LONGEST_SETTLING = 0.5, 1.5
+_LONGEST_SETTLING = 1.5
 
 
-class Ruling(NamedTuple):
+class Decision(NamedTuple):
+    """The outcome of one check, which every node follows."""
+
+    has_noticed: bool
     has_reported: bool
     has_failed: bool
-    status: int  # to end the job with, or 0
-    next_look: float  # in seconds from now
-    doubt: Doubt
+    exit_status: int  # to end the job with, or 0
+    next_check: float  # in seconds from now
+    state: StallCheckState
 
 
 class Monitor:
     def __init__(self, folder: Path) -> None:
         self._node = Node(folder)
+        self._schedule = Schedule(self._node)
         self._exchange: Exchange | None = None
         self._announcer = Announcer()
-        self._doubt = Doubt()
-        self._not_before = 0.0  # of the next look, on the node's clock, unless the job moves meanwhile
-        self._last_move = 0.0
-        self._troubles: set[tuple[int, ...]] = set()
-        self._reported_at: dict[int, int] | None = None  # each rank's progress then
+        self._state = StallCheckState()
+        self._has_noticed = False
         self._has_failed = False
+        self._marks_at_report: dict[int, int] | None = None  # by rank; None while no report stands
 
     def run(self) -> None:
         node = self._node
@@ -51,161 +53,132 @@ class Monitor:
             node.limits.settings = self._settings
             is_last_round = not node.living
             self._notice_recovery()
-            if ruling := self._confer():
-                self._follow(ruling)
-                if ruling.status:
-                    break
-            if is_last_round:
+            decision = self._check_if_due()
+            if decision:
+                self._follow(decision)
+            if is_last_round or (decision and decision.exit_status):
                 break
+            if not (self._exchange or self._has_failed):
+                node.release_adoptive_parent()
             node.tick(_TICK if node.living else 0)
         if self._has_failed and self._settings.on_stall == "exit":
             node.end_leftovers()
         elif self._has_failed:
             node.end_latecomers()
-        elif self._exchange and self._reported_at is None:
+        elif self._exchange and self._marks_at_report is None:
             self._exchange.tidy()
 
-    def _confer(self) -> Ruling | None:
+    def _check_if_due(self) -> Decision | None:
+        node, schedule = self._node, self._schedule
+        if not self._has_failed and schedule.has_moved_on():
+            self._state, self._has_noticed = StallCheckState(), False
         if self._exchange is None and self._spans_nodes():
             self._exchange = Exchange(self._settings.report_dir, self._about["job"])
-        exchange = self._exchange
-        if exchange and (inquiry := exchange.opened_by_another()):
-            return self._answer(exchange, inquiry)
-        if self._has_new_trouble():
+        check = self._exchange.opened_by_another() if self._exchange else None
+        if self._exchange and check:
+            return self._take_part(self._exchange, check)
+        if schedule.has_new_trouble():
             # Let the others reach the place where they will wait.
-            self._node.wait_until(lambda: not self._node.living or self._node.quiet >= _SETTLED, _LONGEST_SETTLING)
-        elif not self._is_time_to_look():
+            node.wait_until(lambda: not node.living or node.quiet >= SETTLED_SECONDS, _LONGEST_SETTLING)
+        elif not schedule.is_due(self._has_failed):
             return None
-        if exchange is None:
-            return self._rule(self._snapshots(), self._reported_at is not None)
-        inquiry = exchange.opened_by_another()
-        if inquiry is None and (opened := exchange.open()):
-            return self._preside(exchange, opened)
-        inquiry = inquiry or exchange.opened_by_another()
-        ruling = self._answer(exchange, inquiry) if inquiry else None
-        return ruling or self._rule(self._snapshots(), self._reported_at is not None)
+        decision = self._check_with_other_nodes(self._exchange) if self._exchange else None
+        return decision or self._decide([self._own_answer()])
 
     def _spans_nodes(self) -> bool:
+        """Also true where one node's ranks are in several containers, each with its own monitor."""
         ranks = self._node.ranks
         has_trained = any(rank.fields[record.BATCHES_DONE] for rank in ranks)
-        return self._about["nodes"] > 1 or (
-            has_trained and len(ranks) < self._about["world"] and all(r.is_alive for r in ranks)
-        )
+        lacks_ranks = len(ranks) < self._about["world"] and all(rank.is_alive for rank in ranks)
+        return self._about["nodes"] > 1 or (has_trained and lacks_ranks)
 
-    def _current_troubles(self) -> set[tuple[int, ...]]:
-        def is_in_trouble(rank: Rank) -> bool:
-            fields = rank.fields
-            if rank.is_alive:
-                return fields[record.ERROR] == Error.DECISIVE
-            return bool(fields[record.ERROR] or not fields[record.LEAVING])
+    def _check_with_other_nodes(self, exchange: Exchange) -> Decision | None:
+        """Nodes go quiet together, so they race to open the check. The losers take part in the winner's."""
+        check = exchange.opened_by_another()
+        if check is None:
+            opened = exchange.open()
+            if opened:
+                return self._lead(exchange, opened)
+            check = exchange.opened_by_another()
+        return self._take_part(exchange, check) if check else None
 
-        return {
-            (rank.number, rank.is_alive, rank.fields[record.LEAVING], rank.fields[record.RUNS_BEGUN])
-            for rank in filter(is_in_trouble, self._node.ranks)
-        }
+    def _own_answer(self) -> Answer:
+        self._schedule.begin_check()
+        snapshots = self._node.snapshots(self._schedule.may_signal())
+        return Answer(snapshots, self._has_noticed, self._marks_at_report is not None)
 
-    def _has_new_trouble(self) -> bool:
-        return bool(self._current_troubles() - self._troubles)
-
-    def _is_time_to_look(self) -> bool:
-        node = self._node
-        if node.stillest_since > self._last_move and not self._has_failed:
-            self._last_move, self._not_before, self._doubt = node.stillest_since, 0.0, Doubt()
-        if all(rank.fields[record.PHASE] == Phase.OUTSIDE for rank in node.living) and not self._troubles:
-            return False
-        is_still = node.quiet >= _SETTLED and node.now - node.stillest_since >= node.limits.first_look()
-        return node.now >= self._not_before and (self._has_failed or is_still)
-
-    def _snapshots(self) -> list[Snapshot]:
-        node = self._node
-        self._troubles = self._current_troubles()
-        limits = (node.limits.of(Phase(rank.fields[record.PHASE])).report for rank in node.living)
-        is_overdue = node.now - node.stillest_since >= min(limits, default=0)
-        return node.snapshots(may_signal=is_overdue or bool(self._troubles))
-
-    def _patience(self) -> float:
+    def _answer_seconds(self) -> float:
         return 2.0 + self._about["world"] / 512
 
-    def _answer(self, exchange: Exchange, inquiry: int) -> Ruling | None:
-        snapshots = self._snapshots()
-        histories.trim(snapshots)
-        exchange.answer(inquiry, self._node.name, snapshots, self._reported_at is not None)
-        self._node.wait_until(lambda: exchange.ruling(inquiry), 2 * self._patience() + 4, every=0.2)
-        ruling = exchange.ruling(inquiry)
-        if ruling is None or not {snapshot.rank for snapshot in snapshots} & set(ruling["ranks"]):
-            self._troubles = set()  # nobody has judged them
-        # A late answer is no reason for a second verdict.
-        return Ruling(*ruling["ruling"]) if ruling and not _are_apart(ruling["stage"], _stage(snapshots)) else None
+    def _take_part(self, exchange: Exchange, check: int) -> Decision | None:
+        answer = self._own_answer()
+        histories.trim(answer.snapshots)
+        exchange.write_answer(check, self._node.name, answer)
+        self._node.wait_until(lambda: exchange.read_decision(check), 2 * self._answer_seconds() + 4, every=0.2)
+        written = exchange.read_decision(check)
+        if written is None or {snapshot.rank for snapshot in answer.snapshots}.isdisjoint(written["ranks"]):
+            self._schedule.forget_check()
+        if written is None or stages.are_different_attempts(written["stage"], stages.stage_of(answer.snapshots)):
+            return None
+        return Decision(*written["decision"])  # even if our answer came late, which is no reason for a second verdict
 
-    def _preside(self, exchange: Exchange, inquiry: int) -> Ruling:
-        deadline, answers = self._node.now + self._patience(), {"": (self._snapshots(), self._reported_at is not None)}
+    def _lead(self, exchange: Exchange, check: int) -> Decision:
+        deadline = self._node.now + self._answer_seconds()
+        answers = {"": self._own_answer()}
 
         def all_have_answered() -> bool:
-            exchange.read_answers(inquiry, answers)
-            return sum(len(snapshots) for snapshots, _ in list(answers.values())) >= self._about["world"]
+            exchange.read_answers(check, answers)
+            return sum(len(answer.snapshots) for answer in list(answers.values())) >= self._about["world"]
 
         self._node.wait_until(all_have_answered, deadline - self._node.now, every=0.1)
-        heard = _of_this_attempt([snapshots for snapshots, _ in list(answers.values())])
-        ruling = self._rule(heard, any(has_reported for _, has_reported in list(answers.values())))
-        ranks = [snapshot.rank for snapshot in heard]
-        exchange.rule(inquiry, {"ruling": ruling, "ranks": ranks, "stage": _stage(answers[""][0])})
-        return ruling
+        heard = list(answers.values())
+        decision = self._decide(heard)
+        ranks = [snapshot.rank for snapshot in stages.of_this_attempt([answer.snapshots for answer in heard])]
+        stage = stages.stage_of(heard[0].snapshots)
+        exchange.write_decision(check, {"decision": decision, "ranks": ranks, "stage": stage})
+        return decision
 
-    def _rule(self, snapshots: list[Snapshot], has_reported: bool) -> Ruling:
+    def _decide(self, answers: list[Answer]) -> Decision:
+        """Judge the job and tell the user. The first answer is this node's."""
+        has_noticed = any(answer.has_noticed for answer in answers)
+        has_reported = any(answer.has_reported for answer in answers)
+        snapshots = stages.of_this_attempt([answer.snapshots for answer in answers])
         if not snapshots:
-            return Ruling(has_reported, False, 0, _TICK, self._doubt)
+            return Decision(has_noticed, has_reported, False, 0, _TICK, self._state)
         snapshots.sort(key=lambda snapshot: snapshot.rank)
-        found = judge(snapshots, self._node.limits, self._settings.on_stall == "exit", self._doubt)
-        if (found.should_report or found.should_end) and not has_reported:
+        found = judge(snapshots, self._node.limits, self._settings.on_stall == "exit", self._state)
+        if found.action is Action.NOTICE and not (has_noticed or has_reported):
+            self._announcer.notice(found)
+            has_noticed = True
+        if found.action >= Action.REPORT and not has_reported:
             self._announcer.verdict(found, snapshots, self._settings, self._about["launch"])
             has_reported = True
-        status = self._announcer.end(self._settings, self._about["launch"]) if found.should_end else 0
-        return Ruling(has_reported, found.has_failed, status, found.next_look, found.doubt)
+        status = self._announcer.end(self._settings, self._about["launch"]) if found.action is Action.END else 0
+        return Decision(has_noticed, has_reported, found.cannot_go_on, status, found.next_check, found.state)
 
-    def _follow(self, ruling: Ruling) -> None:
-        node = self._node
-        self._last_move, self._not_before = node.stillest_since, node.now + ruling.next_look
-        self._doubt = Doubt(*ruling.doubt)
-        self._has_failed = ruling.has_failed or bool(ruling.status)
-        if ruling.has_reported and self._reported_at is None:
-            self._reported_at = {rank.number: rank.fields[record.MARKS] for rank in node.ranks}
-        judged = {number for number, *_ in self._troubles}
-        for rank in node.ranks:
-            if rank.number in judged and rank.fields[record.ERROR] == Error.DECISIVE:
-                rank.fields[record.JUDGED] = 1
-        if ruling.status:
-            node.end(ruling.status)
+    def _follow(self, decision: Decision) -> None:
+        self._state = StallCheckState(*decision.state)
+        self._has_noticed = decision.has_noticed
+        self._has_failed = decision.has_failed or bool(decision.exit_status)
+        if decision.has_reported and self._marks_at_report is None:
+            self._marks_at_report = {rank.number: rank.fields[record.MARKS] for rank in self._node.ranks}
+        self._schedule.end_check(decision.next_check)
+        if decision.exit_status:
+            self._node.end(decision.exit_status)
 
     def _notice_recovery(self) -> None:
-        before = self._reported_at
-        ranks = self._node.ranks
-        if before is None or self._current_troubles() or any(rank.fields[record.ERROR] for rank in ranks):
+        """Withdraw a report once every rank has moved or finished. A rank that an error has moved does not count."""
+        before, ranks = self._marks_at_report, self._node.ranks
+        if before is None or self._schedule.troubles() or any(rank.fields[record.ERROR] for rank in ranks):
             return
         still = [rank for rank in ranks if rank.fields[record.MARKS] <= before.get(rank.number, -1)]
         if len(still) < len(ranks) and all(map(_has_finished, still)):
-            self._reported_at, self._has_failed = None, False
+            self._marks_at_report, self._has_failed = None, False
             self._announcer.recovery()
 
 
 def _has_finished(rank: Rank) -> bool:
-    return bool(rank.fields[record.LEAVING]) or rank.fields[record.PHASE] == Phase.OUTSIDE
-
-
-def _stage(snapshots: list[Snapshot]) -> str:
-    if any(snapshot.fields[record.BATCHES_DONE] for snapshot in snapshots):
-        return "has trained"
-    return "has joined" if any(snapshot.versions for snapshot in snapshots) else "is joining"
-
-
-def _are_apart(*stages: str) -> bool:
-    """Kubernetes restarts pods one by one. A node that is still joining cannot belong with one that has trained."""
-    return set(stages) == {"has trained", "is joining"}
-
-
-def _of_this_attempt(nodes: list[list[Snapshot]]) -> list[Snapshot]:
-    """The first node is the judge's own."""
-    kept = [snapshots for snapshots in nodes if not _are_apart(_stage(nodes[0]), _stage(snapshots))]
-    return list({snapshot.rank: snapshot for snapshots in reversed(kept) for snapshot in snapshots}.values())
+    return bool(rank.fields[record.LEAVING]) or rank.phase is Phase.OUTSIDE
 
 
 def main(folder: str) -> None:
@@ -215,7 +188,6 @@ def main(folder: str) -> None:
     try:
         Monitor(Path(folder)).run()
     except Exception as error:
-        with suppress(OSError):
-            sys.stderr.write(f"unstall: warning: the watchdog failed ({error!r}). The job goes on without it.\n")
+        warn(f"the watchdog failed ({error!r}). The job goes on without it.")
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)  # a thread may be stuck in the file system

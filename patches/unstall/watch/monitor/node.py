@@ -1,5 +1,6 @@
 """This node's ranks, and a clock that stands still while the job is paused."""
 
+import os
 import select
 import time
 from collections.abc import Callable
@@ -7,20 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from unstall.watch import record
+from unstall.watch.inside.responder import PRINT_ERROR
 from unstall.watch.monitor import processes
 from unstall.watch.monitor.limits import Limits
 from unstall.watch.monitor.processes import Identity
 from unstall.watch.monitor.rank import Rank
 from unstall.watch.monitor.snapshot import Snapshot
-from unstall.watch.record import Files, Phase, Record
+from unstall.watch.record import Files, Leaving, Phase, Record
 
 _LONGEST_TICK = 2.0  # after a longer one, this process was itself suspended
 _ANSWER_SECONDS = 0.7
 _EXIT_SECONDS = 2.0
 _UNWIND_SECONDS = 5.0
+_RELEASE_SECONDS = 1.0
 
 
 class Node:
+    """The ranks whose records are in one folder. `now` is its clock, in seconds."""
+
     def __init__(self, folder: Path) -> None:
         self.name = folder.name
         self.limits = Limits()
@@ -49,28 +54,32 @@ class Node:
 
     @property
     def stillest_since(self) -> float:
+        """When the rank that has been quiet for longest last moved."""
         return min((rank.moved_at for rank in self.living), default=self.now)
 
     def tick(self, seconds: float) -> None:
         """Waits that long, or until a rank dies, and reads the records."""
-        living = {rank.bell: rank for rank in self._ranks.values() if rank.bell is not None}
+        living = {rank.control: rank for rank in self._ranks.values() if rank.control is not None}
         poll = select.poll()
-        for bell in living:
-            poll.register(bell, 0)  # errors are always reported, and one means that nobody reads it any more
+        for fifo in living:
+            poll.register(fifo, 0)  # errors are always reported, and one means that nobody reads it any more
         closed = poll.poll(seconds * 1000)
         before, self._last_tick = self._last_tick, time.monotonic()
-        self.now += elapsed if (elapsed := self._last_tick - before) < _LONGEST_TICK else 0
-        for bell, _ in closed:
-            living[bell].note_death(self.now)
+        if self._last_tick - before < _LONGEST_TICK:
+            self.now += self._last_tick - before
+        for fifo, _ in closed:
+            living[fifo].note_death(self.now)
         # A large process takes a while to go, so those that were killed together would seem to die one by one.
         for rank in self.living if closed else ():
-            if (found := processes.stat_of(rank.process)) and found.is_dying:
+            found = processes.stat_of(rank.process)
+            if found and found.is_dying:
                 rank.note_death(self.now)
         self._discover()
         for rank in self.living:
             if self._was_paused:
                 rank.moved_at = rank.marked_at = self.now
-            if lasted := rank.observe(self.now):
+            lasted = rank.observe(self.now)
+            if lasted:
                 self.limits.observe(*lasted, rank.fields[record.BATCHES_DONE])
         self._was_paused = all(rank.is_stopped for rank in self.living)
         if self.now >= self._next_census:
@@ -78,16 +87,21 @@ class Node:
 
     def wait_until(self, condition: Callable[[], object], seconds: float, every: float = 0.05) -> bool:
         deadline = self.now + seconds
-        while not (met := condition()) and self.now < deadline:
+        while not condition():
+            if self.now >= deadline:
+                return False
             self.tick(every)
-        return bool(met)
+        return True
 
     def snapshots(self, may_signal: bool) -> list[Snapshot]:
+        """Ask every rank for its stacks. One whose GIL is held cannot answer, and only a signal gets them."""
+
         def asked() -> list[Rank]:
             return [rank for rank in self.living if not rank.is_stopped]
 
         def has_answered(rank: Rank) -> bool:
-            return (answer := rank.answer()) is not None and answer["device"] is not None
+            answer = rank.answer()
+            return answer is not None and answer["device"] is not None
 
         for rank in self.ranks:
             rank.ask_for_stacks()
@@ -102,6 +116,7 @@ class Node:
     def end(self, status: int) -> None:
         """Ends every rank and all that they started. One that is unwinding from an error gets a moment to finish."""
         self._take_census()
+        self._print_errors()
         stuck = [rank for rank in self.living if not rank.fields[record.ERROR]]
         for rank in stuck:
             rank.request(status)
@@ -116,11 +131,32 @@ class Node:
             processes.kill(rank.process)
         self.end_leftovers()
 
+    def _print_errors(self) -> None:
+        """First, because a launcher answers the first exit by killing the rest."""
+        raised = [rank for rank in self.living if rank.fields[record.ERROR] and not rank.is_stopped]
+        for rank in raised:
+            rank.request(PRINT_ERROR)
+            rank.ask_for_stacks()  # requests are served in order, so the answer shows that it has printed
+        self.wait_until(lambda: all(r.has_begun_to_answer() or not r.is_alive for r in raised), _ANSWER_SECONDS)
+
+    def release_adoptive_parent(self) -> None:
+        """Stop watching the last rank between its runs, if the kernel has made this monitor its child.
+
+        That happens to a container's process 1, which may go on to wait for all its children. Its next run starts a
+        new monitor.
+        """
+        living = self.living
+        if len(living) != 1 or living[0].process.pid != os.getppid():
+            return
+        if living[0].phase is Phase.OUTSIDE and self.quiet >= _RELEASE_SECONDS:
+            living[0].fields[record.LEAVING] = Leaving.UNWATCHED
+
     def end_leftovers(self) -> None:
+        """End what the ranks started, such as data workers."""
         self._end_with_descendants(self._family)
 
     def end_latecomers(self) -> None:
-        """Ranks that Lightning started, and that would wait for the dead ones once they reach the trainer."""
+        """End the ranks that a rank started, and that would wait for the dead ones once they reach the trainer."""
         started = {pid for rank in self._ranks.values() for pid in rank.about["children"]}
         started -= {rank.process.pid for rank in self._ranks.values()}
         self._end_with_descendants({process for process in self._family if process.pid in started})
@@ -141,7 +177,7 @@ class Node:
                 self._stand_in_for_dead_children(parent)
 
     def _stand_in_for_dead_children(self, parent: Rank) -> None:
-        """A rank that Lightning started may die before it has a record. Lightning 2.0 would never notice."""
+        """A rank that another rank started may die before it has a record, and its parent may never notice."""
         for number, pid in enumerate(parent.about["children"], parent.number + 1):
             files, found = Files.of(self._folder, number), processes.stat(pid)
             if found and found.is_dead and found.wait_status and not files.record.exists():

@@ -11,10 +11,11 @@ from typing import Any
 
 from unstall.diagnose import Report
 from unstall.diagnose.report import printable
-from unstall.diagnose.verdict import rank_ranges
+from unstall.frames.frame import Frames
+from unstall.majority import rank_ranges
 from unstall.watch import attempts, record
 from unstall.watch.attempts import Attempt
-from unstall.watch.monitor.snapshot import Frames, Snapshot
+from unstall.watch.monitor.snapshot import Snapshot
 from unstall.watch.record import write_json
 
 
@@ -51,14 +52,17 @@ def _stacks(snapshots: list[Snapshot]) -> Iterator[str]:
     by_thread: dict[tuple[str, Frames], list[int]] = defaultdict(list)
     for snapshot in snapshots:
         by_stack[snapshot.stack].append(snapshot.rank)
+        if snapshot.error_stack:
+            by_thread["where its last exception was raised", snapshot.error_stack].append(snapshot.rank)
         for name, frames in snapshot.threads.items():
             if frames and frames != snapshot.stack:
                 by_thread[name, frames].append(snapshot.rank)
     threads = {("the thread that trains", stack): ranks for stack, ranks in by_stack.items()} | by_thread
     for (name, frames), ranks in threads.items():
-        yield f"Rank{'s' * (len(ranks) > 1)} {rank_ranges(ranks, most=len(ranks))}, {name}, innermost frame first:"
+        noun = "Ranks" if len(ranks) > 1 else "Rank"
+        yield f"{noun} {rank_ranges(ranks, most=len(ranks))}, {name}, innermost frame first:"
         yield from (f"    {frame.function} ({frame.file}:{frame.line})" for frame in frames)
-        yield "" if frames else "    none: a process that is stopped or was killed cannot give one"
+        yield "" if frames else "    none: a process that is stopped or has gone cannot give one"
     for snapshot in snapshots:
         fields = snapshot.fields
         device = snapshot.device.get("done", fields[record.DEVICE_DONE])

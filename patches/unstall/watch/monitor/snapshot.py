@@ -4,18 +4,16 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from unstall.diagnose.evidence import Frame
-from unstall.diagnose.readers.threads import shared
+from unstall.diagnose.rules.mismatches import SIZES_MAY_DIFFER
+from unstall.frames.frame import Frame, Frames, shared
+from unstall.frames.symptoms import is_local_nccl_error
 from unstall.watch import record
 from unstall.watch.record import Error, Leaving, Phase
-
-Frames = tuple[Frame, ...]
-_SIZES_MAY_DIFFER = ("ALLTOALL", "GATHER", "SCATTER")
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """Made by `call` alone, so equal ones are one object."""
+    """A collective as one rank called it. Only `call` makes them, so equal calls are one object."""
 
     operation: str
     size: str
@@ -25,7 +23,7 @@ class Call:
 
 @lru_cache(maxsize=1 << 16)
 def call(operation: str, size: str, site: Frames) -> Call:
-    return Call(operation, size, site, operation if operation in _SIZES_MAY_DIFFER else f"{operation} {size}")
+    return Call(operation, size, site, operation if operation in SIZES_MAY_DIFFER else f"{operation} {size}")
 
 
 class History(NamedTuple):
@@ -47,6 +45,8 @@ class History(NamedTuple):
 
 @dataclass
 class Snapshot:
+    """All that a node's monitor found out about one rank in one check."""
+
     rank: int
     world: int
     host: str
@@ -55,6 +55,8 @@ class Snapshot:
     quiet: float = 0.0
     """Seconds since its record last changed, by its own node's clock."""
     is_stopped: bool = False
+    is_spinning: bool = False
+    """It keeps calling collectives in a group of one, so it is not blocked, whatever its stack shows."""
     dead_for: float | None = None
     status: int | None = None
     """Its exit status, or minus the signal, where that could be seen."""
@@ -63,26 +65,40 @@ class Snapshot:
     crashed_in_python: bool = False
     """As opposed to a thread of a library's own."""
     error: dict[str, Any] | None = None
+    """The exception that left its last trainer run, as `RaisedError.note` gives it. The program may have caught it."""
+    is_unwinding: bool = False
+    """It is still in an `except` or `finally` block for that exception."""
     answered: bool = False
     """If not, and it runs, some thread holds the GIL."""
     calls_peers: bool = False
-    """It is inside torch.distributed now. After an error, `stack` is where that was raised."""
+    """It is inside torch.distributed now."""
     in_our_code: bool = False
-    in_a_guard: bool = False
-    """One of ours, which may be about to raise an error that says more than a verdict could."""
+    in_key_guard: bool = False
+    """The guard may be about to raise an error that says more than a verdict could."""
     statement: str = ""
+    """The line of code in its innermost frame."""
     has_device: bool = False
     device: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     recent: list[str] = field(default_factory=list)
     is_trimmed: bool = False
     stack: Frames = ()
+    error_stack: Frames = ()
     threads: dict[str, Frames] = field(default_factory=dict)
     histories: dict[str, History] = field(default_factory=dict)
 
     @property
     def phase(self) -> Phase:
         return Phase(self.fields[record.PHASE])
+
+    @property
+    def run(self) -> int:
+        """The number of its last call of fit, validate, test or predict."""
+        return self.fields[record.RUNS_BEGUN]
+
+    @property
+    def is_in_a_run(self) -> bool:
+        return self.fields[record.RUNS_DONE] < self.run
 
     @property
     def is_dead(self) -> bool:
@@ -101,15 +117,24 @@ class Snapshot:
     def device_lags(self) -> bool:
         return self.batches_done < self.fields[record.BATCHES_DONE]
 
+    def raised_a(self, class_name: str) -> bool:
+        return self.error is not None and class_name in self.error["types"]
+
     @property
     def raised(self) -> bool:
         """An error, as opposed to SystemExit or KeyboardInterrupt."""
-        return self.error is not None and "Exception" in self.error["types"]
+        return self.raised_a("Exception")
 
     @property
-    def failed_by_error(self) -> bool:
-        is_decisive = self.fields[record.ERROR] == Error.DECISIVE
-        return self.raised and (is_decisive or (self.is_dead and self.is_exiting and bool(self.status)))
+    def has_own_error(self) -> bool:
+        """As opposed to an error that only shows a peer's or the network's trouble."""
+        error = self.error or {}
+        return self.raised and (not error["is_symptom"] or is_local_nccl_error(error["message"]))
+
+    @property
+    def declared_failure(self) -> bool:
+        """Its error is a guard's or was not caught, or it has exited with a status that says so."""
+        return self.raised and (self.fields[record.ERROR] == Error.FAILED or (self.status or 0) > 0)
 
     @property
     def died_silently(self) -> bool:
@@ -135,6 +160,7 @@ def pack(snapshots: list[Snapshot]) -> dict[str, Any]:
         vars(snapshot)
         | {
             "stack": stack(snapshot.stack),
+            "error_stack": stack(snapshot.error_stack),
             "threads": {name: stack(frames) for name, frames in snapshot.threads.items()},
             "histories": {name: history(of) for name, of in snapshot.histories.items()},
         }
@@ -148,7 +174,7 @@ def unpack(packed: dict[str, Any]) -> list[Snapshot]:
     calls = [call(operation, size, stacks[site]) for operation, size, site in packed["calls"]]
     snapshots = [Snapshot(**values) for values in packed["ranks"]]
     for snapshot, values in zip(snapshots, packed["ranks"], strict=True):
-        snapshot.stack = stacks[values["stack"]]
+        snapshot.stack, snapshot.error_stack = stacks[values["stack"]], stacks[values["error_stack"]]
         snapshot.threads = {name: stacks[index] for name, index in values["threads"].items()}
         snapshot.histories = {
             name: History(members_of(members), issued, first, _shared_calls(*(calls[i] for i in indices)), tuple(turns))
@@ -159,7 +185,7 @@ def unpack(packed: dict[str, Any]) -> list[Snapshot]:
 
 @lru_cache(maxsize=256)
 def _shared_calls(*calls: Call) -> tuple[Call, ...]:
-    """A group's members have made the same ones, and so have those of like groups."""
+    """One tuple for equal histories: a group's members have made the same calls, and so have those of like groups."""
     return calls
 
 

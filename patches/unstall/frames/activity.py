@@ -6,10 +6,24 @@ from functools import lru_cache
 from itertools import dropwhile
 from typing import NamedTuple
 
-from unstall.diagnose.evidence import Frame, Phase, Process
+from unstall.frames.frame import Frame, Frames
 
 
-class State(Enum):
+class Phase(str, Enum):
+    """The work that a rank has begun and not finished."""
+
+    STARTUP = "startup"
+    INDEX_BUILD = "index_build"
+    DATA = "data"
+    STEP = "step"
+    VALIDATION = "validation"
+    CHECKPOINT = "checkpoint"
+    TEARDOWN = "teardown"
+
+
+class Doing(Enum):
+    """What the innermost frames show."""
+
     IN_COLLECTIVE = auto()  # the host is inside a call that needs its peers
     WAITS_FOR_DEVICE = auto()
     BUSY_ON_HOST = auto()  # certainly not waiting for the GPU or a peer
@@ -17,7 +31,7 @@ class State(Enum):
 
 
 class Activity(NamedTuple):
-    state: State
+    doing: Doing
     phase: Phase | None = None
     call: str = ""  # the function of torch.distributed that it is in
     logging: str = ""  # "metric" for sync_dist, which every rank runs; "incidental" for log_dir, bars and compute()
@@ -25,7 +39,7 @@ class Activity(NamedTuple):
 
     @property
     def waits(self) -> bool:
-        return self.state in (State.IN_COLLECTIVE, State.WAITS_FOR_DEVICE)
+        return self.doing in (Doing.IN_COLLECTIVE, Doing.WAITS_FOR_DEVICE)
 
 
 def _any(*patterns: str) -> re.Pattern[str]:
@@ -90,43 +104,26 @@ _INCIDENTAL_LOGGING = _any(
 _METRIC_LOGGING = _any(r"logger_connector/|lightning\S*/core/module\.py log(?:_dict)?$")
 _SIGNAL_HANDLER = _any(r"signal_connector\.py \w*(?:sigusr|sigterm)\w*$")
 _PREEMPTION = _any(r"callbacks/preemption\.py")
-_LIBRARY = _any(
-    r"^(?:torch|torchmetrics|(?:pytorch_)?lightning\w*|nemo|megatron|apex|hydra|omegaconf|wrapt|tqdm|unstall)/",
-    r"^transformer_engine/",
-    r"/lib/python[\d.]+/|^<|^(?:threading|queue|contextlib|functools|runpy|selectors)\.py|^multiprocessing/",
-)
 
 
-def is_users(frame: Frame) -> bool:
-    return frame.is_python and not _LIBRARY.search(frame.file)
-
-
-def past_the_standard_library(frames: tuple[Frame, ...]) -> list[Frame]:
+def past_the_standard_library(frames: Frames) -> list[Frame]:
     """The Python frames, from the first that says what a lock, queue or socket is being waited on for."""
     python = [frame for frame in frames if frame.is_python]
     return list(dropwhile(lambda frame: _STANDARD_WAITS.search(frame.file), python)) or python
 
 
-def _text(frames: tuple[Frame, ...] | list[Frame]) -> str:
+def _text(frames: Frames | list[Frame]) -> str:
     return "\n".join(f"{frame.file} {frame.function}" for frame in frames)
 
 
-def logging_in(frames: tuple[Frame, ...]) -> str:
+def logging_in(frames: Frames) -> str:
     text = _text(frames)
     return "incidental" if _INCIDENTAL_LOGGING.search(text) else "metric" if _METRIC_LOGGING.search(text) else ""
 
 
-def activity_of(process: Process) -> Activity | None:
-    if not process.stacks:
-        return None
-    python = next((s for s in process.stacks if any(frame.is_python for frame in s.frames)), process.stacks[0])
-    # gdb sees no Python frames, so its stack goes on top of the one that py-spy or faulthandler saw.
-    native = next((s.frames for s in process.stacks if s is not python and s.frames and not s.frames[0].is_python), ())
-    return _activity(tuple(f for f in native if not f.is_python) + python.frames, python.statement)
-
-
 @lru_cache(maxsize=1 << 12)
-def _activity(frames: tuple[Frame, ...], statement: str) -> Activity:
+def activity_in(frames: Frames, statement: str = "") -> Activity:
+    """`statement` is the innermost line of code, where it is known."""
     python = [frame for frame in frames if frame.is_python]
     native = _text(frames[: frames.index(python[0])] if python else frames)
     everything, innermost = _text(frames), _text(python[:1])
@@ -134,21 +131,21 @@ def _activity(frames: tuple[Frame, ...], statement: str) -> Activity:
     phase = next((phase for phase, pattern in _PHASES.items() if pattern.search(everything)), None)
 
     if phase is Phase.TEARDOWN:
-        state = State.UNCLEAR
+        doing = Doing.UNCLEAR
     elif calls or _NATIVE_COLLECTIVE.search(native):
-        state = State.IN_COLLECTIVE
+        doing = Doing.IN_COLLECTIVE
     elif _NATIVE_DEVICE.search(native) or _PYTHON_DEVICE.search(innermost) or _READS_A_TENSOR.search(statement):
-        state = State.WAITS_FOR_DEVICE
+        doing = Doing.WAITS_FOR_DEVICE
     elif _PYTHON_HOST.search(innermost) or "sleep(" in statement:
-        state = State.BUSY_ON_HOST
+        doing = Doing.BUSY_ON_HOST
     elif _NATIVE_HOST.search(native[:400]):
         # A stack that was cut short, or that has lost its symbols, could still be inside CUDA.
-        state = State.BUSY_ON_HOST if re.search(r" _?Py|time_sleep", native) or python else State.UNCLEAR
+        doing = Doing.BUSY_ON_HOST if re.search(r" _?Py|time_sleep", native) or python else Doing.UNCLEAR
     else:
-        state = State.UNCLEAR
-    if phase is None and state is State.BUSY_ON_HOST and _OTHER_LOADER.search(everything):
+        doing = Doing.UNCLEAR
+    if phase is None and doing is Doing.BUSY_ON_HOST and _OTHER_LOADER.search(everything):
         phase = Phase.DATA
     on_a_signal = bool(
         _SIGNAL_HANDLER.search(everything) or (_PREEMPTION.search(everything) and phase is Phase.CHECKPOINT)
     )
-    return Activity(state, phase, calls[-1] if calls else "", logging_in(frames), on_a_signal)
+    return Activity(doing, phase, calls[-1] if calls else "", logging_in(frames), on_a_signal)

@@ -1,16 +1,16 @@
 """Rules for a job in which nobody is seen to fail or to disagree."""
 
 from unstall.diagnose.evidence import Event, Phase, Sign
-from unstall.diagnose.rules.activity import State
-from unstall.diagnose.rules.case import Case, stack_source
-from unstall.diagnose.rules.own_faults import fails_in_teardown
+from unstall.diagnose.rules import common
+from unstall.diagnose.rules.quotes import stack_source
+from unstall.diagnose.rules.saved.case import Case
+from unstall.diagnose.rules.saved.own_faults import fails_in_teardown
 from unstall.diagnose.verdict import Confidence, Kind, Verdict, names
+from unstall.frames.activity import Doing
 from unstall.nccl import defects as nccl_defects
 
 
 def missing_rank(case: Case) -> Verdict | None:
-    if case.is_recorded:
-        return None  # recorded.held_up has had better evidence
     if case.signatures("legacy_profiler") or fails_in_teardown(case) or not case.stalled:
         return None  # that rank is missing because of a known failure, which has a better answer
     if absent := case.proven_absent:
@@ -43,10 +43,8 @@ def network_or_nccl(case: Case) -> Verdict | None:
     faults = [event for event in case.evidence.saw(Sign.FABRIC_ERROR) if not event.outlived] or _transfer_errors(case)
     if faults and (case.stalled or not case.finished):
         sure = case.stalled and faults[0].sign is Sign.FABRIC_ERROR
-        summary = "NCCL or the driver reports errors, and no rank is seen to be absent or different."
-        sources = [event.source for event in faults[:3]] + case.wait_sources()[:1]
-        return Verdict(Kind.NETWORK_OR_NCCL, Confidence.HIGH if sure else Confidence.MEDIUM, summary, [], sources)
-    return _known_deadlock(case) or _circular_wait(case)
+        return common.fabric_verdict(faults, case.wait_sources(), sure)
+    return _known_deadlock(case) or common.circle_verdict([case.by_rank[rank] for rank in case.graph.circle()])
 
 
 def _known_deadlock(case: Case) -> Verdict | None:
@@ -63,10 +61,11 @@ def _known_deadlock(case: Case) -> Verdict | None:
         return None
     settings = case.evidence.settings
     version = nccl_defects.version_in(settings)
-    if version is None or nccl_defects.affects(nccl_defects.LAUNCH_BLOCKING, version):
+    if common.deadlocks_on_blocking_launches(settings) is not False:
         blocking, in_launch = "launch_blocking" in settings, bool(case.signatures("launch_blocking"))
         if (blocking and in_launch) or (version and case.stalled and (blocking or in_launch)):
-            return verdict("launch_blocking", "The job has the signature of NCCL's deadlock under blocking launches.")
+            launches = [event.source for event in case.signatures("launch_blocking")[:2]]
+            return common.blocking_launch_verdict(launches + case.wait_sources())
     may_overflow = version is None or nccl_defects.affects(nccl_defects.SEND_COUNTER, version)
     if case.signatures("same_place_every_run") and (may_overflow or "ibext" in settings.get("network", "").lower()):
         return verdict("same_place_every_run", "Each run stalls in the same collective, with no error.", Confidence.LOW)
@@ -75,15 +74,6 @@ def _known_deadlock(case: Case) -> Verdict | None:
     if case.signatures("lazy_loading") and case.stalled:
         return verdict("lazy_loading", "A rank is loading a kernel while NCCL work is under way.", Confidence.LOW)
     return None
-
-
-def _circular_wait(case: Case) -> Verdict | None:
-    if not (ranks := case.waiting_in_a_circle):
-        return None
-    circle = names([case.by_rank[rank] for rank in ranks])
-    summary = f"Waits form a circle through {circle}: they use their groups in different orders."
-    sources = [c.source for rank in ranks[:3] for c in case.by_rank[rank].pending()[:1]]
-    return Verdict(Kind.NETWORK_OR_NCCL, Confidence.HIGH, summary, [], sources, ["opposite_order"])
 
 
 def teardown_hang(case: Case) -> Verdict | None:
@@ -106,7 +96,7 @@ def teardown_hang(case: Case) -> Verdict | None:
 
 def device_stall(case: Case) -> Verdict | None:
     size = case.evidence.world_size
-    if case.evidence.settings.get("backend") == "gloo" or case.is_recorded:
+    if case.evidence.settings.get("backend") == "gloo":
         return None
     # A traceback that ends in a timeout or a lost peer comes from a host that was not waiting for a GPU.
     on_device = [p for p, activity in case.dumped if activity.waits and not p.saw(Sign.TIMED_OUT, Sign.PEER_LOST)]
@@ -116,7 +106,7 @@ def device_stall(case: Case) -> Verdict | None:
     if not seen or not (everyone or on_device):
         return None
     unclear = [
-        process for process, activity in case.dumped if not case.waits(process) and activity.state is State.UNCLEAR
+        process for process, activity in case.dumped if not case.waits(process) and activity.doing is Doing.UNCLEAR
     ]
     summary = "Every rank waits" if everyone and size else "Every process that is seen waiting waits"
     summary += " for GPU work or a collective that does not finish. Where a host waits does not show what stalled."
@@ -140,9 +130,7 @@ def healthy(case: Case) -> Verdict | None:
 
 def insufficient(case: Case) -> Verdict:
     if case.stalled:
-        size = case.evidence.world_size
-        summary = f"A wait is shown for {names(case.waiting) or 'some rank'}{f' of {size:,}' if size else ''}, but not "
-        summary += "its cause. A rank that is absent from this input is not thereby guilty."
+        summary = common.unexplained_wait(case.waiting, case.evidence.world_size)
     elif case.dumped:
         summary = "The stacks show no rank that waits for the GPU or for another rank."
     else:

@@ -1,17 +1,14 @@
 """Rules for a rank that failed, stopped or lagged by itself."""
 
 from unstall.diagnose.evidence import Event, Phase, Process, Sign, Source
-from unstall.diagnose.rules.activity import State
-from unstall.diagnose.rules.case import Case, stack_source
-from unstall.diagnose.verdict import Confidence, Kind, Verdict, names
+from unstall.diagnose.rules.quotes import stack_source
+from unstall.diagnose.rules.saved.case import Case
+from unstall.diagnose.verdict import SLOW_WORK, Confidence, Kind, Verdict, names
+from unstall.frames.activity import Doing
 
 # Not SIGABRT: that is how the watchdog ends a rank that only waited.
 _FAULT_SIGNALS = {-4: "SIGILL", -7: "SIGBUS", -8: "SIGFPE", -9: "SIGKILL", -11: "SIGSEGV"}
-_WORK = {
-    Phase.DATA: (Kind.DATALOADER_STALL, "waiting for a batch", None),
-    Phase.CHECKPOINT: (Kind.CHECKPOINT_STALL, "saving a checkpoint", Sign.BEGAN_CHECKPOINT),
-    Phase.INDEX_BUILD: (Kind.DATASET_INDEX_BUILD, "building dataset indices", Sign.BEGAN_INDEX_BUILD),
-}
+_ANNOUNCED_BY = {Phase.CHECKPOINT: Sign.BEGAN_CHECKPOINT, Phase.INDEX_BUILD: Sign.BEGAN_INDEX_BUILD}
 
 
 def crashed_first(case: Case) -> Verdict | None:
@@ -152,7 +149,8 @@ def _absent(case: Case) -> list[Process]:
 
 
 def still_working(case: Case) -> Verdict | None:
-    for phase, (kind, doing, sign) in _WORK.items():
+    for phase, (kind, doing) in SLOW_WORK.items():
+        sign = _ANNOUNCED_BY.get(phase)
         inside = [p for p in case.processes if case.phase(p) is phase and not case.waits(p)]
         sources = [stack_source(process) for process in inside[:2] if process.stacks]
         confidence = Confidence.HIGH
@@ -173,7 +171,7 @@ def still_working(case: Case) -> Verdict | None:
 
 def _may_be_copying(case: Case, process: Process) -> bool:
     activity = case.activity(process)
-    if not activity or activity.state is not State.UNCLEAR:
+    if not activity or activity.doing is not Doing.UNCLEAR:
         return False
     innermost = [stack.frames[0] for stack in process.stacks if stack.frames and stack.state == "active"]
     writing = any(frame.file.endswith("serialization.py") or not frame.is_python for frame in innermost)

@@ -1,27 +1,26 @@
 """What every rule needs to know about the evidence: who waits, and whom they wait for."""
 
-from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
-from graphlib import CycleError, TopologicalSorter
-from typing import TypeVar
 
-from unstall.diagnose.evidence import Condition, Event, Evidence, Phase, Process, Sign, Source
-from unstall.diagnose.rules.activity import Activity, State, activity_of, past_the_standard_library
+from unstall.diagnose.evidence import Event, Evidence, Phase, Process, Sign, Source
 from unstall.diagnose.rules.groups import groups_of
+from unstall.diagnose.rules.quotes import wait_sources
+from unstall.diagnose.rules.wait_graph import WaitGraph
+from unstall.frames.activity import Activity, Doing
 
-Item = TypeVar("Item")
 _GAVE_UP = (Sign.TIMED_OUT, Sign.ABORTED)
 _SIGABRT = -6
 
 
 class Case:
+    """Saved evidence, with what can be inferred from it about waits."""
+
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
         self.processes = evidence.processes
         self.by_rank = {process.rank: process for process in self.processes if process.rank is not None}
-        self.is_recorded = any(process.condition for process in self.processes)  # by the watchdog
         self.groups = groups_of(evidence)
-        self._activities = {id(process): activity_of(process) for process in self.processes}
+        self._activities = {id(process): process.activity() for process in self.processes}
         self.dumped = [(process, found) for process in self.processes if (found := self.activity(process))]
         self._waiting = {id(process) for process in self.processes if self._shows_a_wait(process)}
         self.waiting = [process for process in self.processes if self.waits(process)]
@@ -44,8 +43,6 @@ class Case:
         return id(process) in self._waiting
 
     def _shows_a_wait(self, process: Process) -> bool:
-        if process.condition:
-            return process.condition in (Condition.WAITING, Condition.UNCLEAR)
         activity = self.activity(process)
         if activity and activity.waits:
             return True
@@ -65,53 +62,16 @@ class Case:
 
     def wait_sources(self) -> list[Source]:
         """One line that shows a wait, for each different way of waiting."""
-        found: dict[Hashable, Source] = {}
-        for process in self.waiting:
-            if pending := process.pending():
-                found.setdefault(pending[0].operation, pending[0].source)
-            elif events := process.saw(*_GAVE_UP, Sign.PEER_LOST):
-                found.setdefault(events[0].sign, events[0].source)
-            elif process.stacks:
-                found.setdefault(process.stacks[0].frames, stack_source(process))
-        return list(found.values())[:3] or [event.source for event in self.timeouts[:1]]
+        return wait_sources(self.waiting) or [event.source for event in self.timeouts[:1]]
 
     @cached_property
-    def behind(self) -> dict[int, tuple[Source, list[Process]]]:
-        """Ranks whose own records show that they have not issued a collective, with the ranks that wait in it."""
-        issued = {(p.rank, at.group): at for p in self.by_rank.values() for at in p.positions}
-        holders: dict[str, list[int]] = {}
-        for rank, name in issued:
-            holders.setdefault(name, []).append(rank or 0)
-        found: dict[int, tuple[Source, list[Process]]] = {}
-        for group in self.groups:
-            waits = [(p, c) for p, c in group.waits() if c.sequence is not None]
-            if not waits or group.name.startswith("?"):
-                continue
-            awaited = min(collective.sequence or 0 for _, collective in waits)
-            waiters = [process for process, collective in waits if collective.sequence == awaited]
-            for rank in holders.get(group.name, ()):
-                if (at := issued[rank, group.name]).issued < awaited:
-                    found.setdefault(rank, (at.source, []))[1].extend(waiters)
-        return found
-
-    @cached_property
-    def deserters(self) -> list[Process]:
-        """Ranks that the watchdog saw exit or leave the trainer, short of a collective that others wait in."""
-        gone = (p for p in self.processes if p.condition is Condition.GONE or (p.condition and p.saw(Sign.ABSENT)))
-        return [process for process in gone if process.rank in self.behind and not self.waits(process)]
-
-    @cached_property
-    def waiting_in_a_circle(self) -> list[int]:
-        try:
-            TopologicalSorter({rank: [p.rank for p in waiters] for rank, (_, waiters) in self.behind.items()}).prepare()
-        except CycleError as cycle:
-            return list(dict.fromkeys(cycle.args[1]))
-        return []
+    def graph(self) -> WaitGraph:
+        return WaitGraph.of(self.processes, self.groups)
 
     @cached_property
     def proven_absent(self) -> list[tuple[Process, Source]]:
         """The roots of the waits: ranks that are behind, and wait for nobody themselves."""
-        found = {rank: source for rank, (source, _) in self.behind.items()}
+        found = {rank: absences[0].position.source for rank, absences in self.graph.awaited.items()}
         found |= {rank: seen[0].source for rank, p in self.by_rank.items() if (seen := p.saw(Sign.ABSENT))}
         return [(self.by_rank[rank], source) for rank, source in found.items() if not self.waits(self.by_rank[rank])]
 
@@ -159,7 +119,7 @@ class Case:
         """Ranks whose stacks show that they are not waiting, while others are."""
         # CUDA spins while it waits, so py-spy calls such a thread active. Under gloo there is no GPU to wait for.
         peers_block = bool(self.waiting) and all(
-            (activity := self.activity(process)) and activity.state is State.IN_COLLECTIVE for process in self.waiting
+            (activity := self.activity(process)) and activity.doing is Doing.IN_COLLECTIVE for process in self.waiting
         )
         no_device = self.evidence.settings.get("backend") == "gloo"
         others = [(process, activity) for process, activity in self.dumped if not self.waits(process)]
@@ -168,31 +128,10 @@ class Case:
         busy = [
             process
             for process, activity in others
-            if activity.state is State.BUSY_ON_HOST
+            if activity.doing is Doing.BUSY_ON_HOST
             or activity.phase is Phase.TEARDOWN
             or no_device
             or (peers_block and any(stack.state in ("idle", "active+gil") for stack in process.stacks))
         ]
         # If most ranks are elsewhere, it may be the waiting ones that are in the wrong place.
         return busy if len(busy) <= len(self.waiting) else []
-
-
-def stack_source(process: Process) -> Source:
-    stack = process.stacks[0]
-    frame = next(iter(past_the_standard_library(stack.frames) or stack.frames), None)
-    place = f"{frame.function} ({frame.file}{f':{frame.line}' if frame.line else ''})" if frame else "no frames"
-    return stack.source._replace(text=f"{process.name} is in {place}" if process.rank is not None else place)
-
-
-def camps(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
-    """Items that agree on the key, the largest camp first."""
-    found: dict[Hashable, list[Item]] = {}
-    for item in items:
-        found.setdefault(key(item), []).append(item)
-    return sorted(found.values(), key=len, reverse=True)
-
-
-def minority(split: list[list[Item]]) -> list[Item]:
-    """Empty unless one camp has more than half: a tie does not say who is wrong."""
-    rest = [item for camp in split[1:] for item in camp]
-    return rest if split and len(split[0]) > len(rest) else []
