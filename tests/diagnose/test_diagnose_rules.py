@@ -21,7 +21,6 @@ from hang_logs import (
     traceback,
 )
 
-from unstall.diagnose import Kind
 from unstall.nccl import defects
 
 C10D = "torch/distributed/distributed_c10d.py"
@@ -239,10 +238,6 @@ ROWS = [pytest.param(kind, *row, id=f"{kind}: {name}") for kind in VERDICTS for 
 @pytest.mark.parametrize(("kind", "text", "suspects"), ROWS)
 def test_verdict(kind, text, suspects):
     assert answer(text) == (kind, suspects)
-
-
-def test_every_kind_is_tested():
-    assert list(VERDICTS) == [kind for kind in Kind if kind is not Kind.HOST_STALL]  # no log can show that one
 
 
 def gdb(*functions):

@@ -69,6 +69,12 @@ _FOR_KIND = {
     Kind.HOST_STALL: [
         "Start from the stacks: look for a lock, a network call or a file system that all ranks share.",
     ],
+    Kind.LAUNCH_FAILURE: [
+        "Check that the launcher starts as many ranks as the job expects, and that every node can reach the first "
+        "one's address and port. Read the output of any rank that never came.",
+    ],
+    Kind.ENDED_BY_SCHEDULER: ["Resume from the last checkpoint."],
+    Kind.NODE_FAILURE: ["Resume from the last checkpoint without that node, and tell the cluster's operators."],
     Kind.HEALTHY: [],
     Kind.INSUFFICIENT_EVIDENCE: [
         "Give the whole output of every node, standard error included. A rank that times out alone may be a victim, "

@@ -24,6 +24,9 @@ class Kind(str, Enum):
     TEARDOWN_HANG = "teardown_hang"
     DEVICE_STALL_CAUSE_UNKNOWN = "device_stall_cause_unknown"
     HOST_STALL = "host_stall"
+    LAUNCH_FAILURE = "launch_failure"
+    ENDED_BY_SCHEDULER = "ended_by_scheduler"
+    NODE_FAILURE = "node_failure"
     HEALTHY = "healthy"
     INSUFFICIENT_EVIDENCE = "insufficient_evidence"
 
