@@ -25,7 +25,9 @@ _MISSING_LIBRARY = re.compile(
     r"nullgpu|CUDA (driver )?error|dlopen|dlsym|cu(blas|dnn|fft|solver|sparse)", re.IGNORECASE
 )
 _INDEX_PUT = torch.ops.aten.index_put.default
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# The operators of DTensor and FSDP2. They call collectives and ATen's operators, so they must run only once.
+_DISTRIBUTED = ("_c10d_functional", "c10d_functional", "_dtensor", "fsdp")
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE if hasattr(torch._C, "_TorchDispatchModeKey") else None  # from 2.2
 _CPU = torch.device("cpu")
 _FAILED = object()
 
@@ -52,7 +54,7 @@ class _Traits(NamedTuple):
     """What an operator is. Asking it anew at each call takes longer than running it."""
 
     op: Any  # keeps its id in use
-    composite: bool
+    composite: Any  # the dispatch key of a kernel that only calls other operators, or None
     has_kernel: bool
     copies: bool
     foreach: bool
@@ -69,14 +71,20 @@ class ComputeValues(TorchDispatchMode):
         kwargs = kwargs or {}
         if _DEVICES_LEAK and kwargs.get("device") is not None:
             ctypes.pythonapi.Py_DecRef(ctypes.py_object(kwargs["device"]))
+        if _FAKE_MODE is not None and torch._C._get_dispatch_mode(_FAKE_MODE):
+            return op(*args, **kwargs)  # DTensor works out shapes on fake tensors, which have no memory
+        if types and any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+            return (
+                NotImplemented  # a subclass such as DTensor goes first, and we get the operators on its plain tensors
+            )
         if op is _INDEX_PUT and _in_index_backward():
             # PyTorch picks this operator here only because a dispatch mode is on. A GPU's backward skips its range
             # check, and so its two waits.
             op, args = torch.ops.aten._index_put_impl_.default, (*args, True)
         traits = _traits.get(id(op)) or _traits.setdefault(id(op), _traits_of(op))
-        if traits.composite:  # under inference mode, these arrive whole
+        if traits.composite is not None:
             with ComputeValues():
-                return op._op_dk(_COMPOSITE, *args, **kwargs)
+                return op._op_dk(traits.composite, *args, **kwargs)
         if not traits.has_kernel:
             return op(*args, **kwargs)
         inputs = _tensors((*args, *kwargs.values()))
@@ -99,7 +107,7 @@ class ComputeValues(TorchDispatchMode):
 def _traits_of(op: Any) -> _Traits:
     return _Traits(
         op,
-        composite=_is_composite(op),
+        composite=_composite_key(op),
         has_kernel=not (op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket.__name__ in _NO_KERNEL),
         copies=op in _COPIES,
         foreach=op.__name__.startswith("_foreach"),
@@ -109,12 +117,17 @@ def _traits_of(op: Any) -> _Traits:
     )
 
 
-def _is_composite(op: Any) -> bool:
+def _composite_key(op: Any) -> Any:
     def has(key: Any) -> bool:
-        return op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+        return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
     keys = torch._C.DispatchKey
-    return has(_COMPOSITE) and not any(map(has, (keys.CUDA, keys.CompositeExplicitAutograd)))
+    if op.namespace in _DISTRIBUTED:
+        return next(filter(has, (keys.CUDA, keys.CompositeExplicitAutograd, keys.CompositeImplicitAutograd)), None)
+    if op.namespace != "aten" or has(keys.CUDA) or has(keys.CompositeExplicitAutograd):
+        return None
+    # Under inference mode, these arrive whole.
+    return keys.CompositeImplicitAutograd if has(keys.CompositeImplicitAutograd) else None
 
 
 def _in_index_backward() -> bool:

@@ -90,12 +90,6 @@ API int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   return answer(greatest, -3);
 }
 
-// Nothing is ever being captured into a graph.
-API int cudaStreamIsCapturing(void*, int* status) { return answer(status, cudaStreamCaptureStatusNone); }
-API int cudaStreamGetCaptureInfo_v2(void* stream, int* status) { return cudaStreamIsCapturing(stream, status); }
-API int cudaStreamGetCaptureInfo(void* stream, int* status) { return cudaStreamIsCapturing(stream, status); }
-API int cudaStreamBeginCapture() { return fail("CUDA graphs are not emulated"); }
-API int cudaThreadExchangeStreamCaptureMode() { return cudaSuccess; }
 API int cudaProfilerStart() { return cudaSuccess; }
 API int cudaProfilerStop() { return cudaSuccess; }
 

@@ -58,6 +58,9 @@ double stream_time();
 bool skip_ahead(double seconds);  // in place of sleeping, if the clock allows it
 void run_work(Stream* stream, double start, double seconds);
 
+// capture.cpp
+int refuse_during_capture(const char* call);  // an error if a capture forbids this thread a query or a wait
+
 // device.cpp
 void make_context();  // on the current device, as the runtime does when a device is set or first used
 

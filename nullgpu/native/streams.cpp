@@ -179,6 +179,7 @@ API void nullgpu_finish_queued_work() {
 }
 
 API int cudaDeviceSynchronize() {
+  if (int error = refuse_during_capture(__func__)) return error;
   wait_for_device("device");
   return cudaSuccess;
 }
@@ -197,6 +198,7 @@ API int cudaStreamGetPriority(void* stream, int* priority) {
 }
 
 API int cudaStreamSynchronize(void* handle) {
+  if (int error = refuse_during_capture(__func__)) return error;
   Stream* stream = stream_of(handle);
   // PyTorch follows a blocking copy with a synchronize. That is one wait, and the copy has reported it.
   bool reported = scope.just_drained == stream;
@@ -206,6 +208,7 @@ API int cudaStreamSynchronize(void* handle) {
 }
 
 API int cudaStreamQuery(void* stream) {
+  if (int error = refuse_during_capture(__func__)) return error;
   Guard guard(state_lock());
   return query(stream_of(stream)->tail);
 }
@@ -240,11 +243,13 @@ API int cudaEventRecord(Event* event, void* handle) {
 API int cudaEventRecordWithFlags(Event* event, void* stream, unsigned) { return cudaEventRecord(event, stream); }
 
 API int cudaEventQuery(Event* event) {
+  if (int error = refuse_during_capture(__func__)) return error;
   Guard guard(state_lock());
   return query(event->point);
 }
 
 API int cudaEventSynchronize(Event* event) {
+  if (int error = refuse_during_capture(__func__)) return error;
   Event recorded = (Guard(state_lock()), *event);
   if (recorded.step >= 0) wait_for(recorded.point, "event", current_step - recorded.step);
   return cudaSuccess;
