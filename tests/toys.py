@@ -1,7 +1,8 @@
 """A small Lightning job, and ways to watch it."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 
+import pytest
 import torch
 
 import nullgpu
@@ -112,3 +113,22 @@ class StuckDevice(Callback):
             self.reached.append(trainer.global_step - self.step)
         if self.release and trainer.global_step == self.step + 1:
             self.release()
+
+
+@contextmanager
+def event_calls_while_capturing():
+    """Lists the calls that Python code makes on a CUDA event while its stream is being captured."""
+    calls = []
+
+    def noted(name, original):
+        def call(*args, **kwargs):
+            if torch.cuda.is_current_stream_capturing():
+                calls.append(name)
+            return original(*args, **kwargs)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("record", "wait", "query", "synchronize", "elapsed_time"):
+            patch.setattr(torch.cuda.Event, name, noted(name, getattr(torch.cuda.Event, name)))
+        yield calls

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import unstall
-from lightning_api import Callback, CSVLogger, DeviceStatsMonitor, LambdaCallback, LearningRateMonitor, Trainer
+from lightning_api import Callback, CSVLogger, DeviceStatsMonitor, LambdaCallback, LearningRateMonitor, Trainer, pl
 from probe import RecordingLogger
 from ranks import results
 from toys import Toy, batches, fit, fit_counting_syncs
@@ -225,3 +225,28 @@ def test_lightnings_callbacks_leave_the_loggers_behind_and_make_no_sync(tmp_path
     files = fit_counting_syncs(callbacks=callbacks, logger=[logger, CSVLogger(tmp_path)], steps=4)[1]
     assert files <= {"lr_monitor.py"}  # later releases upload the rate
     assert written == [0, 0, 1, 2]
+
+
+class TensorParallel(Toy):
+    def configure_model(self):
+        from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+        self.layer = parallelize_module(torch.nn.Linear(4, 2), self.device_mesh["tensor_parallel"], ColwiseParallel())
+
+    def on_before_optimizer_step(self, optimizer):
+        self.log("norm", torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0), prog_bar=True)
+
+
+def log_a_dtensor(rank, patched):
+    if patched:
+        unstall.apply()
+    strategy = pl.strategies.ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+    trainer = fit(TensorParallel(), steps=3, devices=2, strategy=strategy)
+    return type(trainer.logged_metrics["norm"]).__name__, trainer.logger.writes, trainer.progress_bar_metrics
+
+
+@pytest.mark.skipif(not hasattr(pl.strategies, "ModelParallelStrategy"), reason="it came with Lightning 2.3")
+def test_a_dtensor_is_logged_as_in_stock():
+    stock = results(log_a_dtensor, 2, False)
+    assert stock[0][0] == "DTensor"
+    assert results(log_a_dtensor, 2, True) == stock

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from unstall.device.capture import is_capturing
 from unstall.device.lazy_torch import torch
 
 
@@ -14,6 +15,15 @@ class RunAheadLimit:
         self._previous_step: Any = None
 
     def end_step(self, device: torch.device) -> None:
+        if is_capturing():
+            return
         previous, self._previous_step = self._previous_step, torch.cuda.current_stream(device).record_event()
         if previous is not None:
             previous.synchronize()
+
+
+def wait_for_device(device: torch.device) -> None:
+    """For all its streams. Before torch 2.2 that wait holds the GIL, so most of it is spent on the current stream."""
+    if not is_capturing():
+        torch.cuda.current_stream(device).record_event().synchronize()
+        torch.cuda.synchronize(device)

@@ -26,6 +26,7 @@ from unstall.fixes.megatron import grad_norm, nan_check
 from unstall.fixes.nemo import (
     delta_timing,
     grad_clip,
+    graph_inputs,
     group_timeouts,
     llm_pipeline_loss,
     llm_preemption,
@@ -39,7 +40,7 @@ from unstall.fixes.nemo import (
     whole_resume,
     whole_saves,
 )
-from unstall.fixes.torch import foreign_context, idle_pin, net_plugin, orderly_exit, watchdog_defaults
+from unstall.fixes.torch import foreign_context, graph_capture, idle_pin, net_plugin, orderly_exit, watchdog_defaults
 
 PATCHES = (
     log_upload.PATCH,
@@ -70,6 +71,8 @@ PATCHES = (
     whole_resume.PATCH,
     resumed_length.PATCH,
     run_ahead.PATCH,
+    graph_inputs.PATCH,
+    graph_capture.PATCH,
     bar_reduction.PATCH,
     log_dir.PATCH,
     same_keys.PATCH,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+from unstall.device.capture import is_capturing
 from unstall.device.scalars import Download
 from unstall.late_writes import access
 from unstall.late_writes.user_code import asked_by_user
@@ -73,7 +74,7 @@ class WriteQueue:
 
         Only the trainer's thread does. A logger's own thread may hold the logger's lock, and a fork has no device.
         """
-        if self._is_own_thread():
+        if self._is_own_thread() and not is_capturing():
             with suppress(Exception):  # it is kept in `failure`
                 self.drain()
 
@@ -94,5 +95,6 @@ class WriteQueue:
 
 
 def catch_up_all() -> None:
+    """For each of this thread's queues."""
     for queue in list(_behind):
         queue.catch_up()

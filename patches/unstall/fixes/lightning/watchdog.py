@@ -22,6 +22,7 @@ from unstall.fixes.lightning import (
     SOURCE,
     ends_a_tuner_trial,
 )
+from unstall.fixes.torch import graph_capture
 from unstall.messages import warn
 from unstall.nccl.torch_build import TorchBuild, nccl_in_use
 from unstall.watch import attempts, record
@@ -198,4 +199,5 @@ PATCH = Patch(
     ),
     upstream=f"{SOURCE}/pytorch/trainer/trainer.py#L918",
     drop_when="Lightning watches its own ranks",
+    requires=(graph_capture.PATCH,),
 )

@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Any
 
+from unstall.device.capture import hold_back_captures, is_capturing
 from unstall.device.lazy_torch import torch
 
 _MOST_EVENTS = 4
@@ -18,6 +19,8 @@ class DeviceProgress:
 
     def end_batch(self, number: int) -> int:
         """Marks the batch's end on the stream. Returns the last batch that the device has finished."""
+        if is_capturing():
+            return self._done
         queued = self._queued
         while queued and queued[0][1].query():
             self._done, event = queued.popleft()
@@ -30,11 +33,11 @@ class DeviceProgress:
 
     def look(self) -> dict[str, Any]:
         """For another thread, once the rank has gone quiet."""
-        # A query from any thread would spoil a graph that is being captured, and we must not make the first context.
-        if torch.cuda.graph.default_capture_stream is not None or not torch.cuda.is_initialized():
-            return {}
-        if not torch._C._cuda_hasPrimaryContext(self._device.index or 0):
-            return {}
+        if not (torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(self._device.index or 0)):
+            return {}  # we must not make the first context
         torch.cuda.set_device(self._device)  # a new thread would start on GPU 0
-        done = max([self._done, *(number for number, event in list(self._queued) if event.query())])
-        return {"done": done, "busy": not (self._stream or torch.cuda.default_stream(self._device)).query()}
+        with hold_back_captures():
+            if is_capturing():
+                return {}
+            done = max([self._done, *(number for number, event in list(self._queued) if event.query())])
+            return {"done": done, "busy": not (self._stream or torch.cuda.default_stream(self._device)).query()}
