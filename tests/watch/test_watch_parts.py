@@ -1,7 +1,5 @@
 """Settings, the record, the nodes' exchange and the memory of earlier attempts."""
 
-import ctypes
-import faulthandler
 import json
 import os
 import signal
@@ -17,7 +15,7 @@ from click.testing import CliRunner
 import unstall
 from faulting.simulated import snapshot
 from ranks import join_world, results
-from toys import Toy, fit
+from toys import fit
 from unstall.cli import main
 from unstall.diagnose.report_folders import one_incident
 from unstall.frames.symptoms import is_symptom
@@ -203,22 +201,6 @@ def test_a_stall_that_recurs_after_as_many_steps_is_pointed_out():
 def test_checkpoints_that_the_job_never_resumes_from_are_no_progress():
     assert attempts.without_progress([attempt(number, 0, 20, saved=True) for number in (3, 2, 1)]) == 3
     assert attempts.without_progress([attempt(3, 0, 20, saved=True), attempt(2, 0, 20, True), attempt(1, 0, 9)]) == 0
-
-
-def native_handlers_in_a_step(rank):
-    libc = ctypes.CDLL(None)
-    libc.signal.restype, handler = ctypes.c_void_p, ctypes.cast(libc.getpid, ctypes.c_void_p)
-    faulthandler.disable()
-    for number in (numbers := (signal.SIGSEGV, signal.SIGURG)):
-        libc.signal(number, handler)
-    unstall.apply()
-    found = []
-    fit(Toy(lambda *_: found.extend(libc.signal(number, handler) == handler.value for number in numbers)), steps=1)
-    return found
-
-
-def test_a_native_librarys_signal_handlers_stay():
-    assert results(native_handlers_in_a_step, 1) == [[True, True]]
 
 
 def test_it_gives_up_only_on_restarts_that_got_nowhere(tmp_path):

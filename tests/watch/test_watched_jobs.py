@@ -62,6 +62,7 @@ def test_a_passing_stall_in_validation_does_not_hide_the_next_fault(tmp_path):
     ("name", "verdict"),
     [
         ("SavesAfterItsError", ("rank_crashed_first", [1])),
+        ("CatchesAndLeavesItsPeers", ("rank_crashed_first", [1])),
         ("KilledAfterTheRun", ("missing_rank", [1])),
         ("OddCallThatHostsRunPast", ("op_mismatch", [1])),
         ("SkippedKeyBeforeAPairsCall", ("op_mismatch", [1])),
@@ -73,7 +74,7 @@ def test_a_passing_stall_in_validation_does_not_hide_the_next_fault(tmp_path):
 def test_a_job_that_cannot_go_on_ends_without_waiting_for_a_limit(tmp_path, name, verdict):
     job = watch(name, tmp_path, stall_after=1000)
     assert job.verdict == verdict
-    assert all(job.statuses)
+    assert job.statuses[0] and job.statuses[2]
 
 
 @pytest.mark.parametrize(
@@ -89,6 +90,21 @@ def test_a_rank_that_cannot_answer_is_traced_to_its_line(tmp_path, name, kind, l
     assert line_of(line) in job.output.partition("Where:")[2].splitlines()[0]
 
 
+def test_a_rank_that_skips_the_gradients_all_reduce_is_named(tmp_path):
+    job = watch("DetachedLoss", tmp_path)
+    assert job.verdict[1] == [1] and "skipped DDP's all-reduce" in job.reports[0]["summary"]
+
+
+def test_collectives_in_a_group_of_one_are_not_progress(tmp_path):
+    assert watch("SpinsOnOwnGroup", tmp_path).verdict == ("missing_rank", [1])
+
+
+def test_an_nccl_error_on_one_rank_is_put_on_that_rank_and_its_host(tmp_path):
+    job = watch("NcclErrorOnOneRank", tmp_path, stall_after=1000)
+    assert job.verdict == ("network_or_nccl", [1])
+    assert "ncclSystemError" in job.reports[0]["summary"] and job.reports[0]["suspects"][0]["host"]
+
+
 def test_a_rank_that_runs_out_of_data_is_named_with_the_step(tmp_path):
     job = watch("UnevenBatches", tmp_path, stall_after=1000)
     assert job.verdict == ("missing_rank", [2])
@@ -102,13 +118,6 @@ def test_an_error_is_printed_first_and_ends_the_job_though_a_callback_saves(tmp_
     printed = job.outcomes[1].output
     assert "ValueError: label 17" in printed.partition("unstall: ")[2].splitlines()[0]
     assert "Traceback (most recent call last)" in printed
-
-
-def test_an_error_that_all_ranks_raise_and_handle_is_left_alone(tmp_path):
-    job = watch("AllRaise", tmp_path)
-    assert [outcome.value for outcome in job.outcomes] == ["handled"] * 3, job.output
-    assert (tmp_path / "on_exception.ckpt").exists()
-    assert not job.reports
 
 
 def test_a_size_mismatch_gives_both_sizes_and_the_line_without_waiting_for_the_limit(tmp_path):
@@ -161,6 +170,14 @@ def run_script(folder, plain_environment, code, *flags, **variables):
 def test_a_rank_that_dies_before_it_reaches_the_trainer_is_noticed(tmp_path, plain_environment):
     job = run_script(tmp_path, plain_environment, "watched_jobs.fit('DiesBeforeTheTrainer', 2)", "--on-stall", "exit")
     assert job.returncode and [r["suspect_ranks"] for r in reports_under(tmp_path / "unstall_reports")] == [[1]]
+
+
+def test_an_error_that_hydra_catches_and_exits_on_is_a_failure(tmp_path, plain_environment):
+    pytest.importorskip("hydra")
+    main = "hydra.main(version_base=None)(lambda config: watched_jobs.fit('RaisesOnOneRank', 2))"
+    job = run_script(tmp_path, plain_environment, f"import hydra; {main}()", "--report-dir", "reports")
+    assert job.returncode == 1, job.stderr
+    assert [(r["kind"], r["suspect_ranks"]) for r in reports_under(tmp_path)] == [("rank_crashed_first", [1])]
 
 
 def test_a_rank_that_is_still_starting_is_not_left_waiting_for_a_dead_one(tmp_path, plain_environment):

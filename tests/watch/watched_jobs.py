@@ -8,6 +8,8 @@ import os
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -18,7 +20,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import nullgpu
 import unstall
 from injecting import faults
-from injecting.injector import EVERY_RANK, Injector, Moment, fail_at
+from injecting.injector import Injector, Moment, fail_at
 from lightning_api import LightningModule, OnExceptionCheckpoint, Trainer
 from ranks import launch
 
@@ -128,10 +130,6 @@ class ExceptionCheckpoint(Healthy):
 
 def prune(at):
     raise LookupError("this trial is pruned")
-
-
-class AllRaise(ExceptionCheckpoint):
-    injections = (fail_at(EVERY_RANK, FAULT_STEP, prune),)
 
 
 def note_the_workers_pid(at):
@@ -293,6 +291,98 @@ class AnotherThreadHoldsTheGil(Healthy):
         Path("holding").touch()
         while True:
             sum(range(10**15))  # the line that holds the GIL
+
+
+class DetachedLoss(Healthy):
+    def training_step(self, batch, step):
+        if self.is_at(1):
+            return torch.zeros((), device=self.device, requires_grad=True)
+        return super().training_step(batch, step)
+
+
+class SpinsOnOwnGroup(Healthy):
+    def setup(self, stage):
+        self.own = [torch.distributed.new_group([rank]) for rank in range(3)][self.global_rank]
+
+    def during_step(self, step):
+        while self.is_at(1):
+            torch.distributed.all_reduce(torch.ones(1), group=self.own)
+
+
+def fail_inside_nccl(at):
+    raise RuntimeError("NCCL error in: NCCLUtils.cpp:92, unhandled system error\nncclSystemError: System call failed")
+
+
+class NcclErrorOnOneRank(Healthy):
+    injections = (fail_at(1, FAULT_STEP, fail_inside_nccl),)
+
+
+class RaisesOnOneRank(Healthy):
+    injections = (fail_at(1, FAULT_STEP, faults.raise_an_error),)
+
+
+class CatchesAndLeavesItsPeers(RaisesOnOneRank):
+    accelerator = "gpu"  # on gloo, the others would fail by themselves
+
+    def run(self, trainer):
+        with suppress(ValueError):
+            trainer.fit(self)
+
+
+class PrunedLateOnRankZero(Healthy):
+    """The others raise, and wait in the callback's save, well before rank 0 raises too."""
+
+    def configure_callbacks(self):
+        return SavesTogether(".")
+
+    def on_train_epoch_end(self):
+        if self.global_rank == 0:
+            time.sleep(LIMIT + 3)
+        prune(None)
+
+
+class CaughtUploadError(Healthy):
+    def on_fit_end(self):
+        if self.global_rank == 0:
+            raise ConnectionError("the upload failed")
+
+    def run(self, trainer):
+        try:
+            trainer.fit(self)
+        except ConnectionError:
+            time.sleep(LIMIT + 3)  # retrying, while the others wait
+        torch.distributed.barrier()
+
+
+class SamplesOnRankZero(Healthy):
+    def during_step(self, step):
+        if self.is_at(0):
+            with ThreadPoolExecutor() as pool:
+                pool.submit(wait_for_a_line).result()  # the line that is slow
+
+
+class GeneratesInAPair(Healthy):
+    """Ranks 0 and 1 keep reducing, for twice the limit after the watchdog's line, while rank 2 waits."""
+
+    def setup(self, stage):
+        self.pair = torch.distributed.new_group([0, 1])
+
+    def during_step(self, step):
+        tokens_left = torch.tensor(20 * LIMIT)
+        while step == FAULT_STEP and self.global_rank < 2 and tokens_left:
+            tokens_left -= int(has_printed("unstall: waiting"))
+            torch.distributed.all_reduce(tokens_left, torch.distributed.ReduceOp.MAX, self.pair)
+            time.sleep(0.1)
+
+
+def wait_for_a_line():
+    while not has_printed("unstall: waiting"):
+        time.sleep(0.1)
+
+
+def has_printed(text):
+    """Whether any rank that `launch` started has, or their monitor."""
+    return any(text in log.read_text() for log in Path(os.readlink("/proc/self/fd/2")).parent.glob("*.log"))
 
 
 def wait_for(report):
