@@ -3,6 +3,7 @@
 import pytest
 
 from faulting.simulated import WAITS, WORKS, history, snapshot
+from unstall.diagnose import evidence as evidence_model
 from unstall.diagnose.evidence import Collective, Condition, Event, Evidence, Position, Process, Sign, Source, Stack
 from unstall.diagnose.rules.live import verdict_of
 from unstall.diagnose.rules.live.job import Job
@@ -53,7 +54,10 @@ def test_each_rank_has_one_state(condition, frames, events, state):
 def job_of(conditions, **waits):
     """A letter for each rank's condition. `ab=[0]` means that rank 0 waits in the group of the ranks a and b."""
     by_letter = {"w": Condition.WAITING, "b": Condition.BUSY, "g": Condition.GONE, "s": Condition.STOPPED}
-    processes = [Process(rank, condition=by_letter[letter]) for rank, letter in enumerate(conditions)]
+    processes = [
+        Process(rank, phase=evidence_model.Phase.STEP, condition=by_letter[letter])
+        for rank, letter in enumerate(conditions)
+    ]
     evidence = Evidence(processes, len(processes))
     for name, waiters in waits.items():
         evidence.groups[name] = [ord(letter) - ord("a") for letter in name]
@@ -82,6 +86,15 @@ def test_the_graphs_roots_give_the_verdict(job, awaited, roots, circle, kind, ca
     verdict = verdict_of(job)
     assert [rank.process.rank for rank in job.roots()] == [process.rank for process in verdict.suspects] == roots
     assert (verdict.kind.value, verdict.cannot_go_on) == (kind, cannot_go_on)
+
+
+@pytest.mark.parametrize(("others", "suspects"), [(WORKS, [1, 2]), ((), [0])], ids=["are still working", "have exited"])
+def test_a_lone_call_after_training_is_blamed_only_once_the_others_have_exited(others, suspects):
+    ranks = [snapshot(rank, 3, others if rank else BARRIER, Phase.TEARDOWN) for rank in range(3)]
+    for each in ranks:
+        each.histories["0"] = history(range(3), 5000 + (each.rank == 0))
+        each.dead_for = None if each.stack else 1.0
+    assert judge(ranks, Limits(), may_end=False).report.suspect_ranks == suspects
 
 
 def quiet_for(seconds):

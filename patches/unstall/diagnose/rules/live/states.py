@@ -54,6 +54,11 @@ class RankState:
         is_past_the_run = process.phase in (Phase.TEARDOWN, None)
         return is_past_the_run and process.condition is not Condition.WAITING and not process.events
 
+    @property
+    def is_exiting(self) -> bool:
+        """As opposed to running more of the program, from where it may yet join a collective."""
+        return self.state is State.DEAD or self.activity is None or self.activity.phase is Phase.TEARDOWN
+
 
 def state_of(process: Process) -> RankState:
     activity = process.activity()

@@ -59,7 +59,7 @@ def call_after_the_others_finished(job: Job) -> Verdict | None:
         entered = [(process, collective) for process, collective in group.waits() if job.ranks[process.rank].waits]
         callers = [process for process, _ in entered]
         absent = [job.ranks.get(rank) for rank in _members_other_than(group, callers)]
-        if 0 < len(callers) <= len(absent) and all(rank and rank.has_finished for rank in absent):
+        if 0 < len(callers) <= len(absent) and all(rank and rank.has_finished and rank.is_exiting for rank in absent):
             collective = entered[0][1]
             summary = f"Only {names(callers)} entered {describe(collective)}. The others had finished."
             suspects = callers if len(callers) < len(absent) else []
