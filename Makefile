@@ -15,16 +15,21 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 demo: env
 	$(BIN)/python benchmarks/demo.py
 
+# The slow tests are left out, unless ARGS picks tests by path or with -k. A file's tests share jobs, and so a worker.
+WORKERS ?= 2
 test: env
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(if $(filter tests% -k%,$(ARGS)),,-m 'not slow') $(ARGS)
 
-# A stack leaves out the tests that another runs on the same torch and Lightning. DONE names stacks to skip.
+# A stack leaves out the tests that another runs on the same torch and Lightning, and those that depend on neither.
+TESTS_nemo-1.21 := tests
 TESTS_nemo-1.23 := tests/nemo1 tests/nemo_any tests/patches/test_engine.py
 TESTS_nemo-2.7 := tests/nemo2 tests/nemo_any tests/patches
-TESTS_lightning-2.6 := --ignore tests/diagnose
+TESTS_lightning-2.6 := tests --ignore tests/diagnose --ignore tests/released/test_released_results.py
 
+# DONE names the stacks on which `make test` has just passed. Only their slow tests are left to run.
 test-all:
-	$(foreach stack,$(filter-out $(DONE),$(STACKS)),$(MAKE) test STACK=$(stack) ARGS="$(TESTS_$(stack))" &&) true
+	$(foreach stack,$(STACKS),\
+		$(MAKE) test STACK=$(stack) ARGS="$(TESTS_$(stack)) $(if $(filter $(stack),$(DONE)),-m slow)" &&) true
 
 # Builds nothing. It uses a PYTHON that you name, or else the stack's environment if that is built, or else python3.
 GPU_PYTHON := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(VENV)/.built)),$(BIN)/python,$(PYTHON))

@@ -13,6 +13,15 @@ collect_ignore = [
     *([] if stack.NEMO.startswith("1.") else ["nemo1"]),
     *([] if stack.NEMO.startswith("2.") else ["nemo2"]),
 ]
+# Every test in these counts as marked `slow`.
+SLOW_FILES = (
+    "nccl/test_orderly_exit.py",
+    "nemo1/test_killed_saves.py",
+    "nemo1/test_launchers.py",
+    "nemo1/test_layouts.py",
+    "patches/test_log_property.py",
+    "watch/test_watched_jobs.py",
+)
 pytest.register_assert_rewrite("comparisons", "ranks")
 ENVIRONMENT_WITHOUT_NULLGPU = pytest.StashKey[dict]()
 
@@ -22,6 +31,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.getoption("numprocesses", None) and not config.getoption("collectonly"):
+        return  # xdist's controller runs no test, and its workers must inherit an environment without nullgpu
     for name in list(os.environ):
         if name.startswith(("UNSTALL", "SLURM_")):
             del os.environ[name]
@@ -47,6 +58,11 @@ def pytest_ignore_collect(collection_path, config):
         if "mark.portable" not in source or ("hypothesis" in source and not importlib.util.find_spec("hypothesis")):
             return True
     return None
+
+
+def pytest_itemcollected(item):
+    if any(item.path.match(name) for name in SLOW_FILES):
+        item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

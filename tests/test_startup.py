@@ -56,6 +56,7 @@ def environment(tmp_path, plain_environment):
     return Environment(tmp_path / "env", plain_environment | {"PYTHONDONTWRITEBYTECODE": "1"})
 
 
+@pytest.mark.slow
 def test_apply_reaches_spawned_children_and_revert_leaves_no_trace(environment):
     environment.install_unstall()
     before = environment.files()
@@ -103,6 +104,7 @@ def test_the_program_and_the_environment_beat_the_hook(environment, program, var
     assert environment.run("-c", program + PRINT_STATE, **variables).stdout == "False\n"
 
 
+@pytest.mark.slow
 def test_a_mounted_folder_and_one_variable_are_enough(environment, tmp_path):
     """The Python has neither unstall nor wrapt, and Lightning comes from a source folder on PYTHONPATH."""
     mounted, source = tmp_path / "mounted", tmp_path / "source"

@@ -21,6 +21,7 @@ def run(script, *arguments, environment=os.environ, flags=()):
     return subprocess.run(command, env=environment, capture_output=True, encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_a_sync_that_is_left_in_fails_the_benchmark():
     short = ["--no-nemo", "--ranks=1", "--launches=1", "--pairs=2", "--curve", "--out=."]
     finished = run("throughput.py", *short, environment=os.environ | {"UNSTALL_SKIP": "log_upload"})

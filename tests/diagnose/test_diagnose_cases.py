@@ -95,6 +95,7 @@ def test_no_contiguous_excerpt_blames_an_innocent_rank(name):
             assert set(answer(excerpt)[1]) <= set(suspects), excerpt
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_case_is_found_at_the_end_of_a_log_too_long_to_read_in_full(name):
     text, kind, suspects = case(name)

@@ -28,6 +28,7 @@ def join(rank, environment, skip=()):
     return dict(os.environ)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("settings", "mode"), [({}, "3"), ({MODE: "1"}, "1"), ({"UNSTALL": "off"}, "1")])
 def test_under_torchrun_torch_reads_the_safe_mode_unless_the_user_chose(tmp_path, settings, mode):
     (tmp_path / "job.py").write_text(JOIN)

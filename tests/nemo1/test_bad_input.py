@@ -23,7 +23,6 @@ def assert_one_clear_error(exit_code, output, message):
         (["model.data.data_prefix=???"], {}, "no training data is given"),
         (["model.data.data_prefix=corpus"], {}, "Write it as [PREFIX]"),
         (["model.data.data_prefix=[here,there]"], {}, "Write it as [PREFIX]"),
-        (["model.data.splits_string='999999,1,1'"], {}, "leaves none for validation"),
         (["model.num_attention_heads=6"], {}, "num_attention_heads (6) is not divisible by model.tensor_model"),
         (["model.tensor_model_parallel_size=0"], {}, "must be a whole number above 0"),
         (["model.global_batch_size=6"], {}, "global_batch_size (6) is not divisible"),
@@ -36,9 +35,15 @@ def assert_one_clear_error(exit_code, output, message):
         ([], {"UNSTALL_SKIP": "nope"}, "UNSTALL_SKIP names an unknown patch, 'nope'"),
     ],
 )
-def test_every_rank_says_what_is_wrong_and_exits(tmp_path, overrides, environment, message):
-    for outcome in attempt(tmp_path / "job", overrides, **environment):
-        assert_one_clear_error(outcome.exit_code, outcome.output, message)
+def test_a_rank_says_what_is_wrong_and_exits(tmp_path, overrides, environment, message):
+    (outcome,) = attempt(tmp_path / "job", overrides, ranks=1, **environment)
+    assert_one_clear_error(outcome.exit_code, outcome.output, message)
+
+
+def test_every_rank_says_it(tmp_path):
+    """The data is checked last, so each rank has been through all the other checks."""
+    for outcome in attempt(tmp_path / "job", ["model.data.splits_string='999999,1,1'"]):
+        assert_one_clear_error(outcome.exit_code, outcome.output, "leaves none for validation")
 
 
 def run_plainly(python, environment):

@@ -28,10 +28,27 @@ def test_each_size_has_about_its_parameter_count(name, billions):
     assert (model.num_layers * layer + embeddings) / 1e9 == pytest.approx(billions, rel=0.02)
 
 
-def test_the_bug_reports_settings():
-    config = load_config("bug_report")
-    model = config.model
-    assert (model.tensor_model_parallel_size, config.trainer.precision) == (4, "bf16")
-    assert (model.optim.name, config.exp_manager.step_timing_kwargs.sync_cuda) == ("distributed_fused_adam", True)
-    overlaps = model.optim.overlap_grad_sync, model.optim.overlap_param_sync, model.overlap_p2p_comm
-    assert not any((*overlaps, model.ub_tp_comm_overlap))
+def leaves(config, prefix=""):
+    """Each value under its dotted key."""
+    found = {}
+    for key, value in config.items():
+        found |= leaves(value, f"{prefix}{key}.") if OmegaConf.is_dict(value) else {f"{prefix}{key}": value}
+    return found
+
+
+def test_the_bug_report_is_the_175b_job_with_no_overlap_left_on():
+    reported, base = leaves(load_config("bug_report")), leaves(load_config("gpt3_175b"))
+    overlaps = {key for key, value in base.items() if "overlap" in key and value}
+    changed = {
+        key for key in base | reported if base.get(key) != reported.get(key) and "bug_report" not in str(reported[key])
+    }
+    assert overlaps and changed == overlaps
+    assert not any(reported[key] for key in overlaps)
+
+
+def test_the_tiny_job_has_the_bug_reports_settings_that_decide_a_steps_syncs():
+    """What the tests show on `tiny` carries over only as long as this holds."""
+    tiny, reported = leaves(load_config("tiny")), leaves(load_config("bug_report"))
+    keys = ["model.tensor_model_parallel_size", "model.sequence_parallel", "model.megatron_amp_O2"]
+    keys += ["trainer.precision", "trainer.gradient_clip_val", "exp_manager.step_timing_kwargs.sync_cuda"]
+    assert {key: tiny[key] for key in keys} == {key: reported[key] for key in keys}

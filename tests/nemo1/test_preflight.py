@@ -41,6 +41,7 @@ class GroupTimeout(Callback):
         self.reached = group._get_backend(torch.device("cuda")).options._timeout.total_seconds()
 
 
+@pytest.mark.slow
 def test_the_configs_timeout_reaches_megatron(tmp_path):
     small = ["model.tensor_model_parallel_size=2", "trainer.max_steps=1", "trainer.val_check_interval=1"]
     _, reached = train(tmp_path / "job", [*small, "unstall.timeout_minutes=7"], ranks=2, callbacks=[GroupTimeout()])
@@ -53,6 +54,7 @@ def test_the_doctor_composes_our_configs(overrides, expected):
     assert [finding.id for finding in job_checks.findings(config)] == expected
 
 
+@pytest.mark.slow
 def test_the_stacks_nccl_passes_the_send_limit(plain_environment):
     script = REPOSITORY / "benchmarks" / "send_limit.py"
     result = fake_nccl.python(plain_environment, script, "--quick", fake_nccl.BUILD.own_nccl.path)

@@ -90,6 +90,7 @@ def test_sigterm_to_one_rank_gives_a_checkpoint_and_a_clean_stop(tmp_path):
     assert len(checkpoints(tmp_path / "job", "*-step=4-consumed_samples=32.0-last.ckpt")) == 4
 
 
+@pytest.mark.slow
 def test_max_time_per_run_stops_the_job_with_a_checkpoint(tmp_path):
     limit = ["trainer.max_time=null", "+exp_manager.max_time_per_run=00:00:00:01"]
     records, _ = train(tmp_path / "job", limit, callbacks=[StuckDevice(0, 1.5)])

@@ -105,6 +105,7 @@ def test_without_its_patch_the_printer_waits_rather_than_print_stale_values(runs
     assert job.printed == runs.stock.printed
 
 
+@pytest.mark.slow
 def test_each_resumes_from_the_others_checkpoint(runs):
     resumed = [
         train(shutil.copytree(runs.folder / source, runs.folder / f"from_{source}"), [*TP2, "--steps=10"], skip=skip)
@@ -134,6 +135,7 @@ def unguarded_pipeline(job):
     job["model"].config.batch_p2p_sync = False
 
 
+@pytest.mark.slow
 def test_pipeline_and_data_parallel(runs):
     layout = {"arguments": ["--pipeline-parallel=2"], "ranks": 4}
     stock = train(runs.folder / "pp_stock", skip=None, **layout)
@@ -158,6 +160,7 @@ def checkpoint_every_step(job):
     job["log"].ckpt._every_n_train_steps, job["log"].ckpt._every_n_epochs = 1, 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "adjust", "last_saved"),
     [(2, None, []), (7, None, []), (2, checkpoint_every_step, ["16.0-last"])],

@@ -40,6 +40,7 @@ def without_call_sites(figures):
     return figures
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [

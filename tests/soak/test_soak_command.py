@@ -97,6 +97,7 @@ def test_hydra_gets_its_flags_first_and_the_runs_length_last():
     assert command[-1] == "++trainer.max_time='01:01:01:01'"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not stack.NEMO.startswith("1."), reason="the training script is NeMo 1.x's")
 def test_a_real_job_that_leaks_and_slows_down_fails_both_checks():
     small = ["trainer.devices=1", "model.tensor_model_parallel_size=1", "model.sequence_parallel=false"]
