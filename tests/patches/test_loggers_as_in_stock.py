@@ -194,9 +194,19 @@ def test_trainers_that_share_a_logger_write_in_stocks_order():
     same_as_stock(lambda: fit(callbacks=[LambdaCallback(on_train_batch_start=validate)], steps=2).logger.writes)
 
 
-def test_another_thread_is_never_given_lightnings_writes_to_make():
+def test_a_write_from_a_gradient_hook_keeps_its_place():
+    def during_step(module, loss):
+        module.log("loss", loss)
+        loss.register_hook(lambda _: module.logger.log_metrics({"own": 1.0}))
+
+    same_as_stock(lambda: fit(Toy(during_step), steps=3).logger.writes)
+
+
+def test_another_thread_makes_none_of_lightnings_writes_and_finds_the_logger_behind_only_once():
+    counts = []
+
     def look(trainer, *_):
-        thread = threading.Thread(target=lambda: trainer.logger.writes)
+        thread = threading.Thread(target=lambda: counts.append(len(trainer.logger.writes)))
         thread.start()
         thread.join()
 
@@ -204,6 +214,7 @@ def test_another_thread_is_never_given_lightnings_writes_to_make():
     logger = Asking(lambda *_: threading.get_ident())
     fit(callbacks=[LambdaCallback(on_train_batch_start=look)], logger=logger, steps=3)
     assert [write["answer"] for _, write in logger.writes] == [threading.get_ident()] * 3
+    assert counts == [0, 0, 2]
 
 
 class Versioned(RecordingLogger):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from unstall.device.capture import is_capturing
+from unstall.device.lazy_torch import torch
 from unstall.device.scalars import Download
 from unstall.late_writes import access
 from unstall.late_writes.user_code import asked_by_user
@@ -24,6 +25,8 @@ class WriteQueue:
     def __init__(self, library_access: access.Listener = lambda receiver, name, proceed: proceed()) -> None:
         self.failure: Exception | None = None
         """What a write raised. In stock that ended the run, so `drain` raises it from then on."""
+        self.used_by_another_thread = False
+        """The user's code found a receiver behind, in a thread that cannot catch up. No more writes should wait."""
         self._library_access = library_access
         self._writes: deque[tuple[Download, Callable[[], None]]] = deque()
         self._receivers: list[Any] = []
@@ -72,17 +75,23 @@ class WriteQueue:
     def catch_up(self) -> None:
         """Drain for a caller that did not make these writes, and so must not get their exception.
 
-        Only the trainer's thread does. A logger's own thread may hold the logger's lock, and a fork has no device.
+        Only the trainer's thread does. A logger may be bound to that thread, as an SQLite connection is, or its own
+        thread may hold its lock. A fork has no device.
         """
         if self._is_own_thread() and not is_capturing():
             with suppress(Exception):  # it is kept in `failure`
                 self.drain()
 
     def _is_own_thread(self) -> bool:
-        return self._thread == (os.getpid(), threading.get_ident())
+        """Or autograd's, which runs the hooks of a GPU's backward pass while the trainer's thread waits."""
+        process, thread = self._thread
+        return process == os.getpid() and (thread == threading.get_ident() or torch._C._current_graph_task_id() >= 0)
 
     def _on_access(self, receiver: Any, name: str, proceed: Callable[[], Any]) -> Any:
-        if self._answering or not self._is_own_thread():
+        if not self._is_own_thread():
+            self.used_by_another_thread |= asked_by_user()
+            return proceed()
+        if self._answering:
             return proceed()
         if asked_by_user():
             self.catch_up()

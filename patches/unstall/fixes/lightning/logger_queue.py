@@ -54,7 +54,7 @@ class _Backlog:
     def can_wait(self, logger: Any) -> bool:
         if id(logger) not in self._can_wait:
             self._can_wait[id(logger)] = logger, not takes_part_in_job(logger)
-        return self._can_wait[id(logger)][1]
+        return self._can_wait[id(logger)][1] and not self.writes.used_by_another_thread
 
     def add(self, values: Download, write: Callable[[], None], loggers: list[Any]) -> None:
         step = self._epoch_loop.global_step
