@@ -1,0 +1,1 @@
+"""Random healthy Lightning programs, composed from habits, for differential.py."""
