@@ -61,6 +61,11 @@ def set_network(delivers: Callable[[], bool]) -> None:
     native().nullgpu_set_network(_networks[-1])
 
 
+def set_nccl_warning(text: str) -> None:
+    """What `ncclGetLastError` returns from now on, on every thread of this process. No call fails."""
+    native().nullgpu_set_nccl_warning(text.encode())
+
+
 def finish_queued_work() -> None:
     """Cut short whatever is queued, such as a long `torch.cuda._sleep`. A stuck collective stays stuck."""
     native().nullgpu_finish_queued_work()

@@ -21,7 +21,7 @@ constexpr double SLOW_SECONDS = 0.1;          // only a wait this long is worth 
 
 std::atomic<bool> fault_injected{false}, teardown_wedged{false};
 std::atomic<int (*)()> network{nullptr};
-thread_local std::string last_message;
+char last_warning[1024];  // as in NCCL: one for the process, at a fixed address
 
 size_t memory_bytes(size_t size) {
   return HEADER_BYTES + 2 * size * (sizeof(Parcel) + sizeof(Applicant)) + size * size * sizeof(Channel);
@@ -175,7 +175,7 @@ void Communicator::close() {
 }
 
 int nccl_fail(Result result, const std::string& message) {
-  last_message = "nullgpu: " + message;
+  snprintf(last_warning, sizeof last_warning, "nullgpu: %s", message.c_str());
   return result;
 }
 
@@ -196,6 +196,7 @@ int finish(Communicator* comm, Stream* stream, Progress progress, double ready_a
 
 API void nullgpu_wedge_next_collective() { fault_injected = true; }
 API void nullgpu_wedge_teardown() { teardown_wedged = true; }
+API void nullgpu_set_nccl_warning(const char* text) { snprintf(last_warning, sizeof last_warning, "%s", text); }
 API void nullgpu_set_network(int (*delivers)()) { network = delivers; }
 
 API int ncclGetUniqueId(UniqueId* id) { return make_id(id) < 0 ? nccl_fail(SYSTEM_ERROR, strerror(errno)) : SUCCESS; }
@@ -216,6 +217,6 @@ API int ncclCommFinalize(Communicator*) { return SUCCESS; }
 API int ncclCommGetAsyncError(Communicator*, int* error) { return *error = SUCCESS; }
 API int ncclCommCount(Communicator* comm, int* size) { return *size = comm->size, SUCCESS; }
 API int ncclCommUserRank(Communicator* comm, int* rank) { return *rank = comm->rank, SUCCESS; }
-API const char* ncclGetLastError(Communicator*) { return last_message.c_str(); }
+API const char* ncclGetLastError(Communicator*) { return last_warning; }
 
 }  // namespace nullgpu
