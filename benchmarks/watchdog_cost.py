@@ -51,7 +51,6 @@ def record_microseconds() -> float:
         log.install()
         costs.append(each() - without)
         log.remove()
-        log.active = True
     if into.fields[record.COLLECTIVES] != 40 * 5000:
         raise RuntimeError("the collectives were not recorded")
     return statistics.median(costs)

@@ -2,15 +2,18 @@
 
 import os
 import signal
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torchmetrics
+from packaging.version import Version
 
 import unstall
 from lightning_api import pl
 from ranks import results
-from toys import Toy, fit, fit_counting_syncs
+from toys import Toy, batches, fit, fit_counting_syncs
+from unstall.fixes.lightning import requeue
 
 WATCHERS = ["watchdog", "first_error"]
 GLOO = {"accelerator": "cpu", "devices": 2, "strategy": "ddp"}
@@ -42,6 +45,28 @@ def log_dirs(rank):
 
 def test_any_rank_alone_can_read_log_dir_and_gets_stocks_value():
     assert results(log_dirs, 2) == [(["/of/rank0"] * 2, ["/of/rank0"] * 2)] * 2
+
+
+class MovesInSetup(Toy):
+    def setup(self, stage):
+        self.trainer._default_root_dir += "/moved"
+
+
+def log_dir_after_setup(rank):
+    def run():
+        before = torch.distributed.group.WORLD._get_sequence_number_for_group()
+        trainer = fit(MovesInSetup(), logger=False, default_root_dir=f"/of/rank{rank}", **GLOO)
+        return trainer, torch.distributed.group.WORLD._get_sequence_number_for_group() - before
+
+    torch.distributed.init_process_group("gloo")
+    _, stocks_collectives = run()
+    unstall.apply(skip=[*WATCHERS, "sync_dist"])
+    trainer, collectives = run()
+    return trainer.log_dir, collectives - stocks_collectives
+
+
+def test_a_folder_that_changes_in_setup_reaches_all_ranks_without_a_collective():
+    assert results(log_dir_after_setup, 2) == [("/of/rank0/moved", 0)] * 2
 
 
 def log_dir_on_rank_zero(rank):
@@ -179,3 +204,57 @@ def test_the_vote_costs_no_sync_and_without_it_the_ranks_part(tmp_path, scontrol
     for waiting_files, error in results(slurm_with_and_without, 2, str(tmp_path)):
         assert waiting_files == set()
         assert "but rank" in error  # where NCCL would hang, nullgpu names both collectives
+
+
+class Uneven(Toy):
+    """Rank 1 has two more batches."""
+
+    def train_dataloader(self):
+        return batches(4 + 2 * self.global_rank)
+
+    def on_train_end(self):
+        if self.global_rank == 1:  # pairs with rank 0's, after `fit` has returned there
+            torch.distributed.barrier()
+
+
+class Joins(Uneven):
+    def on_train_epoch_start(self):
+        self.join = self.trainer.strategy.model.join()
+        self.join.__enter__()
+
+    def on_train_epoch_end(self):
+        self.join.__exit__(None, None, None)
+
+
+class SkipsReductions(Uneven):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        with self.trainer.model.no_sync() if batch_idx >= 4 else nullcontext():
+            self.manual_backward(self.layer(batch).sum())
+        self.optimizers().step()
+
+
+def uneven_under_slurm(rank, folder, model):
+    def train():
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = pl.Trainer(max_epochs=2, use_distributed_sampler=False, limit_val_batches=0, **quiet, **GLOO)
+        trainer.fit(module := model())
+        if rank == 0:
+            torch.distributed.barrier()
+        return module.layer.weight.tolist()
+
+    under_slurm(rank, folder)
+    requeue._SECONDS_TO_MEET_AT_THE_END = 0.1
+    patched = train()
+    unstall.revert()
+    return patched, train()
+
+
+@pytest.mark.skipif(Version(pl.__version__) >= Version("2.5.2"), reason="stock broadcasts in every step")
+@pytest.mark.parametrize("model", [Joins, SkipsReductions])
+def test_the_vote_never_pairs_with_a_collective_of_a_job_with_uneven_data(tmp_path, model):
+    for patched, stock in results(uneven_under_slurm, 2, str(tmp_path), model):
+        assert patched == stock

@@ -1,10 +1,10 @@
 """Logged keys that differ between ranks, through real Lightning, on gloo and on NCCL."""
 
-import collections
 import inspect
+import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,8 +16,9 @@ from probe import RecordingLogger
 from ranks import launch, results
 from toys import Toy, batches, fit_counting_syncs
 from unstall.errors import RanksDisagree
-from unstall.fixes.lightning._key_guard import KeyGuard
-from unstall.fixes.lightning._roll_call import RollCall
+from unstall.key_guard.comparison import BLOCKED, FINISHED, FROM_CPP, UNKNOWN, Answer, Call, compare
+from unstall.key_guard.roll_call import Question, RollCall
+from unstall.ranks.store import Store
 
 WATCHERS = ["watchdog", "first_error"]  # the guard must work without them
 TRUE_VALUES = {"small": 1.0, "large": 100.0}
@@ -132,8 +133,8 @@ def missing_in_a_group(module, hook, step):
     if hook == "train":
         if not hasattr(module, "pair"):
             module.pair = torch.distributed.new_group([1, 2])
-        if module.global_rank == 1 or (module.global_rank == 2 and step != 4):
-            log(module, "small", sync_dist_group=module.pair)
+        if module.global_rank:
+            log(module, *["small", "large"][(module.global_rank, step) == (2, 4) :], sync_dist_group=module.pair)
 
 
 def extra_before_a_pairs_collective(module, hook, step):
@@ -178,6 +179,11 @@ def site(function, text):
 
 
 LOG = site(log, "module.log")
+LOGGED_BEFORE_THE_FAULT = {
+    **dict.fromkeys([silent_rank, validation_key_missing_later, missing_in_a_group], ("small", "large")),
+    **dict.fromkeys([key_order, epoch_key_of_one_rank, metric_objects_in_another_order], ()),
+    **dict.fromkeys([extra_before_a_pairs_collective, only_the_last_stage_logs], ()),
+}
 
 
 @pytest.mark.parametrize(
@@ -190,12 +196,11 @@ LOG = site(log, "module.log")
         (silent_rank, "gpu", 3, [0], ["rank 0: nothing", "ranks 1-2: 'small'", LOG]),
         (missing_before_a_collective, "cpu", 3, [1], ["rank 1: nothing", "'small'"]),
         (missing_before_a_gather, "gpu", 3, [1], ["rank 1: nothing", "'small'"]),
-        (another_reduction, "cpu", 3, [2], ["rank 2: 'small' (sum", "ranks 0-1: 'small' (mean"]),
         (epoch_key_of_one_rank, "cpu", 3, [1], ["rank 1: 'large'", "each epoch", LOG]),
         (validation_key_missing_later, "gpu", 3, [2], ["rank 2: 'large'", "ranks 0-1: 'small'", "evaluation"]),
-        (more_validation_batches, "cpu", 3, [2], ["rank 2: nothing, having run out of batches", "'small'"]),
+        (more_validation_batches, "cpu", 3, [2], ["rank 2: 'small'", "each epoch", "each step"]),
         (metric_objects_in_another_order, "cpu", 3, [1], ["rank 1: 'large'", "ranks 0, 2: 'small'"]),
-        (missing_in_a_group, "cpu", 3, [], ["rank 2: nothing", "rank 1: 'small'", "among ranks 1-2"]),
+        (missing_in_a_group, "cpu", 3, [], ["rank 2: 'large'", "rank 1: 'small'"]),
         (extra_before_a_pairs_collective, "cpu", 3, [1], ["rank 1: 'small'", "ranks 0, 2: nothing", LOG]),
         (only_the_last_stage_logs, "gpu", 2, [], ["rank 1: 'small'", "rank 0: nothing", LOG]),
     ],
@@ -209,14 +214,128 @@ def test_keys_that_differ_are_an_error_and_no_value_is_wrong(script, accelerator
     for message, kind, blamed in errors:
         assert (kind, blamed) == ("rank_divergent_logging", suspects)
         assert [text for text in told if text not in message] == [], message
-    for outcome in outcomes:
-        assert {pair for pair in outcome.value[1] if pair[0] != "epoch"} <= set(TRUE_VALUES.items())
+    handed_over = {pair for outcome in outcomes for pair in outcome.value[1] if pair[0] != "epoch"}
+    assert handed_over == {(key, TRUE_VALUES[key]) for key in LOGGED_BEFORE_THE_FAULT.get(script, ["small"])}
 
 
 def test_without_the_guard_keys_in_another_order_are_averaged_together():
     error, values = results(go_wrong, 3, key_order, "cpu", 3, ["same_keys"])[0]
     assert error is None
     assert {("small", 34.0), ("large", 67.0)} <= values
+
+
+def key_per_rank(module, hook, step):
+    if hook == "train":
+        module.log(f"memory/rank{module.global_rank}", 1.0 + module.global_rank, sync_dist=True)
+
+
+def new_key_every_step_on_one_rank(module, hook, step):
+    if hook == "train":
+        module.log(
+            f"at_{module.global_step}" if module.global_rank else "always", 1.0 + module.global_rank, sync_dist=True
+        )
+
+
+def rank_zero_computes_first(module, hook, step):
+    if hook == "train":
+        module.mean.update(float(module.global_rank))
+        module.log("mean", module.mean, on_step=False, on_epoch=True)
+    if hook == "train_epoch" and module.global_rank == 0:
+        assert module.mean.compute() == 0.5
+
+
+def reduces_by_hand_on_one_rank(module, hook, step):
+    if hook == "train" and (module.global_rank, step) == (1, 3):
+        module.trainer.strategy.reduce(torch.tensor(3.0, device=module.device))
+    elif hook == "train":
+        log(module, "small")
+
+
+def logs_in_its_last_validation_batch(module, hook, step):
+    if hook == "val" and step == 1 + module.global_rank:
+        module.log("seen", step + 1.0, on_step=True, on_epoch=False, sync_dist=True, reduce_fx="sum")
+    if hook == "train":
+        log(module, "small")
+
+
+def logs_in_different_hooks(module, hook, step):
+    if hook == ("train_end", "train_epoch")[module.global_rank] and step in (5, None):
+        log(module, "small", on_step=False, on_epoch=True)
+
+
+def messages_on_the_world(module, hook, step):
+    """gloo's sequence number counts these, and ranks differ in them."""
+    if hook == "train":
+        value = torch.ones(1)
+        torch.distributed.monitored_barrier()
+        if module.global_rank == 0:
+            torch.distributed.recv(value)
+            torch.distributed.recv(value)
+        else:
+            torch.distributed.send(value, 0)
+        module.log(f"step_{step}", 1.0, sync_dist=True)
+
+
+def stock_then_guarded(rank, script, accelerator, ranks):
+    found = []
+    for _ in range(2):
+        logger = RecordingLogger()
+        trainer = train(script, accelerator, ranks, logger, batches(2 + rank))
+        found.append((logger.writes, {key: value.item() for key, value in trainer.callback_metrics.items()}))
+        unstall.apply(skip=WATCHERS)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("script", "accelerator", "ranks", "warnings"),
+    [
+        (key_per_rank, "gpu", 2, 1),
+        (new_key_every_step_on_one_rank, "cpu", 2, 1),
+        (another_reduction, "cpu", 3, 1),
+        (rank_zero_computes_first, "cpu", 2, 1),
+        (reduces_by_hand_on_one_rank, "cpu", 2, 1),
+        (logs_in_its_last_validation_batch, "cpu", 2, 0),
+        (logs_in_different_hooks, "cpu", 2, 0),
+        (messages_on_the_world, "cpu", 3, 0),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_calls_that_pair_give_stocks_values_and_at_most_one_warning(script, accelerator, ranks, warnings):
+    outcomes = launch(stock_then_guarded, ranks, script, accelerator, ranks)
+    output = "".join(outcome.output for outcome in outcomes)
+    assert [outcome.exit_code for outcome in outcomes] == [0] * ranks, output[-4000:]
+    for stock, guarded in (outcome.value for outcome in outcomes):
+        assert any(stock) and guarded == stock
+    assert output.count("unstall: warning: one collective") == warnings
+
+
+class PredictsUnevenly(Toy):
+    def predict_step(self, batch, batch_idx):
+        if batch_idx:  # rank 0 has only one batch
+            while self.rank_zero.exists():
+                time.sleep(0.05)
+            time.sleep(0.6)  # two looks at the store
+        return batch_idx
+
+
+def predict_unevenly(rank, folder):
+    unstall.apply(skip=WATCHERS)
+    model = PredictsUnevenly()
+    model.rank_zero = folder / "running"
+    trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="ddp", logger=False, use_distributed_sampler=False)
+    if rank == 0:
+        model.rank_zero.touch()
+    predictions = trainer.predict(model, batches(1 + rank))
+    if rank == 0:
+        model.rank_zero.unlink()
+        os._exit(0)
+    return predictions
+
+
+def test_the_stores_host_may_end_first(tmp_path):
+    _, late = launch(predict_unevenly, 2, tmp_path)
+    assert late.value == [0, 1], late.output
+    assert "c10d" not in late.output
 
 
 def unusual_but_healthy(module, hook, step):
@@ -315,7 +434,8 @@ def optimize_by_hand(rank):
 
 
 def test_manual_optimization_may_differ_in_backward_passes_but_not_in_keys():
-    assert "step 4:\n  rank 0: nothing\n  rank 1: 'rare_class_accuracy'" in results(optimize_by_hand, 2)[1]
+    message = results(optimize_by_hand, 2)[1]
+    assert "step 4:\n  rank 1: 'rare_class_accuracy'" in message and "rank 0: nothing" in message
 
 
 def steady_costs(rank):
@@ -326,38 +446,54 @@ def steady_costs(rank):
             module.log("sometimes", loss, sync_dist=True)
 
     def counted(*args):
-        meetings[step[0]] += 1
-        meet(*args)
+        if threading.current_thread() is threading.main_thread():
+            steps_that_used_the_store.add(step[0])
+        return increment(*args)
 
-    step, meetings, meet = [0], collections.Counter(), RollCall.meet
-    RollCall.meet = counted
+    step, steps_that_used_the_store, increment = [0], set(), Store.increment
+    Store.increment = counted
     unstall.apply()
-    _, waiting_files = fit_counting_syncs(Toy(during_step), steps=20, warm_up_steps=12, devices=2, strategy="ddp")
-    return waiting_files, meetings
+    _, waiting_files = fit_counting_syncs(Toy(during_step), steps=24, warm_up_steps=12, devices=2, strategy="ddp")
+    return waiting_files, steps_that_used_the_store
 
 
-def test_a_steady_step_neither_syncs_nor_meets():
-    for waiting_files, meetings in results(steady_costs, 2):
+def test_a_steady_step_neither_syncs_nor_uses_the_store():
+    for waiting_files, steps in results(steady_costs, 2):
         assert waiting_files == set()
-        assert meetings == {0: 2, 1: 1, 4: 1, 19: 1}  # the first time of each change, and the epoch's end
+        assert 0 in steps and steps.isdisjoint(range(12, 23))
+
+
+A, B = (Call("ALLREDUCE", 4, f"'{key}', each step", "mean of torch.float32", "model.py:7") for key in "ab")
+
+
+@pytest.mark.parametrize(
+    ("other", "is_proof"),
+    [
+        (Answer(A._replace(site="model.py:9"), (A.key,)), False),
+        (Answer(B, (B.key,)), False),
+        (Answer(B, (A.key, B.key)), True),
+        (Answer(A._replace(how="sum of torch.float32"), (A.key,)), False),
+        (Answer(A._replace(size=8, how="mean of torch.float64"), (A.key,)), True),
+        (Answer(Call("ALLREDUCE", 4), (A.key,)), False),
+        (Answer(Call("ALLREDUCE", 40)), True),
+        (Answer(Call("BROADCAST", 4)), True),
+        (Answer(Call(FROM_CPP)), True),
+        (Answer(Call(BLOCKED)), True),
+        (Answer(Call(FINISHED)), False),
+        (Answer(Call(UNKNOWN)), False),
+    ],
+)
+def test_what_counts_as_proof(other, is_proof):
+    assert compare({0: Answer(A, (A.key,)), 1: other}, 2, "now").is_proof == is_proof
 
 
 def test_among_many_ranks_the_one_that_differs_is_found_although_the_rest_never_come():
-    def step(guard, key):
-        guard.start_batch(0)
-        guard.reduce(range(48), key, "mean", "model.py:7")
-
-    store = torch.distributed.HashStore()
-    trainers = [SimpleNamespace(global_rank=rank, world_size=48, global_step=1) for rank in range(48)]
-    guards = [KeyGuard(trainer, store, limit=120) for trainer in trainers]
+    store, keys = Store(torch.distributed.HashStore(), "test"), (A.key, B.key)
+    calls = [RollCall(store, rank, 48, lambda question: Answer(A, keys)) for rank in range(48)]
     try:
-        with ThreadPoolExecutor(48) as ranks:
-            list(ranks.map(step, guards, ["'loss'"] * 48))
-        for guard in guards[:30] + guards[31:]:
-            step(guard, "'loss'")
-        with pytest.raises(RanksDisagree, match=r"rank 30: 'other'.*\n  ranks 0-29, 31-47: 'loss'") as error:
-            step(guards[30], "'other'")
-        assert error.value.suspect_ranks == [30]
+        comparison = calls[30].meet(Question("world", 9, 0, 30, B, {}), range(48), Answer(B, keys), "now", limit=120)
     finally:
-        for guard in guards:
-            guard.roll_call.leave(failed=True)
+        with ThreadPoolExecutor(48) as ranks:
+            list(ranks.map(lambda call: call.leave(None), calls))
+    assert comparison.is_proof and comparison.error().suspect_ranks == [30]
+    assert "rank 30: 'b'" in str(comparison.error()) and "ranks 0-29, 31-47: 'a'" in str(comparison.error())

@@ -1,3 +1,4 @@
+import importlib
 import os
 from datetime import timedelta
 
@@ -9,6 +10,7 @@ from lightning_api import Timer
 from ranks import launch, results
 from toys import fit
 from unstall.errors import RanksDisagree
+from unstall.ranks import store
 
 
 def fit_with_an_odd_rank(rank, environment, arguments, skip=()):
@@ -46,3 +48,19 @@ def test_every_rank_blames_the_minority():
 def test_without_the_check_the_ranks_issue_different_collectives():
     outcomes = launch(fit_with_an_odd_rank, 2, {"UNSTALL_SKIP": "time_limit"}, {}, ["same_patches"])
     assert "but rank 1 called Broadcast" in outcomes[0].output  # where NCCL would hang, nullgpu says so
+
+
+def fit_after_a_failed_attempt(rank):
+    """A new process starts with a fresh count of its own runs, but the store is the old one."""
+    unstall.apply(skip=["time_limit"] if rank == 0 else [])
+    with pytest.raises(RanksDisagree):
+        fit(accelerator="cpu", devices=2, strategy="ddp")
+    torch.distributed.barrier()
+    unstall.revert()
+    importlib.reload(store)
+    unstall.apply()
+    return fit(accelerator="cpu", devices=2, strategy="ddp").global_step
+
+
+def test_an_earlier_attempts_answer_is_not_met_again():
+    assert results(fit_after_a_failed_attempt, 2) == [6, 6]

@@ -66,10 +66,10 @@ def _issue_many(rank, folder):
     distributed.batch_isend_irecv([peer])[0].wait()
     distributed.all_gather_into_tensor(torch.ones(6, device="cuda"), tensor)
     first = into.entries()
-    sizes = []
+    sizes, tensor, on_the_host = [], tensor.cpu(), distributed.new_group(backend="gloo")
     for _ in range(2):
         for _ in range(record.RING_ENTRIES):
-            log.note_gradients(distributed.group.WORLD)
+            distributed.all_reduce(tensor, group=on_the_host)
         sizes.append(into.fields[record.CATALOG_BYTES])
     log.remove()
     catalog = {(table, key): value for table, key, value in into.catalog(0, sizes[-1])}
@@ -88,13 +88,38 @@ def test_the_record_holds_each_collective_and_does_not_grow(tmp_path):
         ]
         assert all(site[-1][:2] == ["_issue_many", __file__] for _, _, site, _, _ in described)
         assert sizes[0] == sizes[1]
-        assert sequences == list(range(record.RING_ENTRIES + 2, 2 * record.RING_ENTRIES + 2))
+        assert sequences == list(range(record.RING_ENTRIES + 1, 2 * record.RING_ENTRIES + 1))
+
+
+def _backward_passes(rank, folder, device):
+    if device == "cuda":
+        join_world(rank)
+    else:
+        torch.distributed.init_process_group("gloo")
+    own_group = [torch.distributed.new_group([member]) for member in range(2)][rank]
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1).to(device))
+    into = Record.create(folder / f"{rank}.record", {})
+    log, issued = CollectiveLog(into), []
+    log.install()
+    for is_detached in (False, True, False):
+        loss = model(torch.ones(2, device=device)).sum()
+        log.note_gradients(model.process_group)
+        (loss.detach().requires_grad_() if is_detached else loss).backward()
+        issued.append((into.issued[1], [entry.sequence for entry in into.entries() if entry.channel]))
+    collectives = into.fields[record.COLLECTIVES]
+    torch.distributed.all_reduce(torch.ones(1, device=device), group=own_group)
+    return issued, into.fields[record.COLLECTIVES] - collectives, into.fields[record.OWN_GROUP_CALLS]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_neither_a_detached_backward_pass_nor_a_group_of_one_is_a_collective(tmp_path, device):
+    assert results(_backward_passes, 2, tmp_path, device) == [([(1, [1]), (1, [1]), (2, [1, 2])], 0, 1)] * 2
 
 
 COMPILED = """
 import pathlib, torch, torch._dynamo, unstall
-from unstall.fixes.lightning import same_keys
-from unstall.watch.inside.collectives import CollectiveLog, replace_methods
+from unstall.key_guard.guard import KeyGuard
+from unstall.watch.inside.collectives import CollectiveLog
 from unstall.watch.record import Record
 
 OUR_FOLDER = unstall.__path__[0]
@@ -112,7 +137,9 @@ def compiled():
 
 torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
 stock = compiled()
-replace_methods(same_keys._watched)
+torch.distributed.ProcessGroup.size = lambda group: 2  # calls in a group of one take a shorter path
+torch.distributed.distributed_c10d._world.pg_group_ranks[torch.distributed.group.WORLD] = {0: 0, 1: 1}
+KeyGuard(str, uses_cuda=False)
 CollectiveLog(Record.create(pathlib.Path("record"), {})).install()
 assert (recorded := compiled()) == stock and stock[1], (recorded, stock)
 """

@@ -1,5 +1,6 @@
 """Keeps torch.compile from tracing our bookkeeping, as it would any Python that runs after a graph break."""
 
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
@@ -12,6 +13,23 @@ def keep_from_compiler(*functions: Any) -> None:
     while codes:
         _skip(code := codes.pop())
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+
+
+def with_its_callees(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that `keep_from_compiler` covers. Older releases would still trace the functions that it calls."""
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        return function
+
+    def untraced(*args: Any) -> Any:
+        compiler = frames.set_eval_frame(None)
+        try:
+            return function(*args)
+        finally:
+            frames.set_eval_frame(compiler)
+
+    _skip(untraced.__code__)
+    return untraced
 
 
 def _skip(code: CodeType) -> None:

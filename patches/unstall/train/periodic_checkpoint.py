@@ -49,10 +49,7 @@ class PeriodicCheckpoint(Callback):
         wanted = trainer.is_global_zero and now + _STEPS_AHEAD * step_seconds >= self._saved_at + self._seconds
         if wanted:
             self._saved_at = now + step_seconds  # expected, so that the next vote does not ask for the same save
-        if step_vote.can_vote(trainer):
-            self._is_due |= step_vote.any_rank_said_yes(trainer, self, wanted)
-        else:
-            self._is_due |= trainer.strategy.broadcast(wanted)
+        self._is_due |= step_vote.any_rank_said_yes(trainer, self, wanted)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._is_saving and "loops" in checkpoint:  # the batch that is about to start is already counted as ready

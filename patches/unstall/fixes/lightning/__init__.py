@@ -3,9 +3,12 @@
 Their state lives in weak dictionaries, never on Lightning's objects, so that nothing of ours is pickled or saved.
 """
 
+from collections.abc import Callable
 from typing import Any
 
-from unstall.engine import Library
+from unstall.device.lazy_torch import torch
+from unstall.engine import Library, Target
+from unstall.ranks.store import new_attempt
 
 LIGHTNING = Library(("pytorch_lightning", "lightning.pytorch"), ">=2.0,<2.7")
 SOURCE = "https://github.com/Lightning-AI/pytorch-lightning/blob/2.0.7/src/lightning"
@@ -32,3 +35,23 @@ def at_epoch_end(connector: Any) -> bool:
 def ends_a_tuner_trial(error: BaseException) -> bool:
     """Lightning's tuner leaves a run by an exception that is no error."""
     return type(error).__name__ == "_TunerExitException"
+
+
+def spans_several_ranks(trainer: Any) -> bool:
+    """Whether the trainer runs on all the ranks of a process group of two or more."""
+    distributed = torch.distributed
+    initialized = distributed.is_available() and distributed.is_initialized()
+    return initialized and distributed.get_world_size() == trainer.world_size > 1
+
+
+def _in_new_attempt(original: Callable[..., None], trainer: Any) -> None:
+    if not spans_several_ranks(trainer):
+        return original(trainer)
+    with new_attempt():
+        original(trainer)
+
+
+# Runs just before SETUP, and holds a run's first collective: the broadcast of `trainer.log_dir`.
+PROFILER_SETUP = ".trainer.trainer:Trainer._Trainer__setup_profiler"
+# For each patch that uses the store. Any one of them may be the only one applied.
+NEW_ATTEMPT = Target(PROFILER_SETUP, _in_new_attempt)

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from unstall.engine import Patch, Target
-from unstall.fixes.lightning import LIGHTNING, SOURCE, step_vote
+from unstall.fixes.lightning import LIGHTNING, SOURCE, spans_several_ranks
 
 
 def _on_train_epoch_end(original: Callable[..., None], bar: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-    if bar.refresh_rate > 0 and _reads_metrics(bar) and step_vote.spans_several_ranks(trainer):
+    if bar.refresh_rate > 0 and _reads_metrics(bar) and spans_several_ranks(trainer):
         _ = trainer._logger_connector.metrics
     original(bar, trainer, *args, **kwargs)
 

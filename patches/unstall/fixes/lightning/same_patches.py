@@ -5,7 +5,6 @@ The check uses the process group's store and Lightning's own set-up barriers. It
 catches a rank that runs no patches at all.
 """
 
-import itertools
 import json
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,14 +13,13 @@ from typing import Any
 from unstall.device.lazy_torch import torch
 from unstall.engine import Patch, engine
 from unstall.errors import RanksDisagree
-from unstall.fixes.lightning import LIGHTNING, SETUP, SOURCE
-from unstall.fixes.lightning._notes import peek, post
-from unstall.fixes.lightning._sides import name_ranks, outside_majority
+from unstall.fixes.lightning import LIGHTNING, NEW_ATTEMPT, SETUP, SOURCE, spans_several_ranks
 from unstall.fixes.reviewed import reviewed
+from unstall.majority import minority, name_ranks
 from unstall.nccl.torch_build import TorchBuild, nccl_in_use
+from unstall.ranks.store import Store, attempt_store
 
 _UNPATCHED = "no patches (UNSTALL=off, or unstall.apply() was not called)"
-_setups = itertools.count()
 
 
 def _describe_patches() -> str:
@@ -35,33 +33,31 @@ def _describe_nccl() -> str:
 
 
 def _call_setup_hook(original: Callable[..., None], trainer: Any) -> None:
-    distributed = torch.distributed
-    if trainer.world_size == 1 or not (distributed.is_available() and distributed.is_initialized()):
+    if not spans_several_ranks(trainer):
         return original(trainer)
-    store = distributed.PrefixStore(f"unstall/{next(_setups)}", distributed.distributed_c10d._get_default_store())
-    mine = _describe_patches() + _describe_nccl()
-    post(store, str(trainer.global_rank), mine)
-    store.add(mine, 1)
+    store, mine = attempt_store("patches"), _describe_patches() + _describe_nccl()
+    store.post(str(trainer.global_rank), mine)
+    store.increment(mine)
     original(trainer)  # ends in a barrier, so every patched rank has written
-    if store.add(mine, 0) == trainer.world_size:
+    if store.count(mine) == trainer.world_size:
         return
-    if store.add("readers", 1) == 1:  # one rank reads what all wrote, however many there are
-        store.set("sides", json.dumps(_read_sides(store, trainer.world_size)))
-    sides = json.loads(store.get("sides"))
+    if store.increment("readers") == 1:  # one rank reads what all wrote, however many there are
+        store.post("sides", json.dumps(_read_sides(store, trainer.world_size)))
+    sides = json.loads(store.wait_for("sides"))
     if len(sides) > 1:
         told = [f"{name_ranks(ranks)} {'have' if ranks[1:] else 'has'} {what}" for what, ranks in sides.items()]
         raise RanksDisagree(
             f"ranks run different patches or NCCL releases: {', but '.join(told)}. "
             "Give every rank the same install, pin, UNSTALL, UNSTALL_SKIP and UNSTALL_NCCL.",
             "op_mismatch",
-            outside_majority(sides.values(), trainer.world_size),
+            minority(list(sides.values())),
         )
 
 
-def _read_sides(store: Any, world_size: int) -> dict[str, list[int]]:
+def _read_sides(store: Store, world_size: int) -> dict[str, list[int]]:
     sides = defaultdict(list)
     for rank in range(world_size):
-        sides[peek(store, str(rank)) or _UNPATCHED].append(rank)
+        sides[store.peek(str(rank)) or _UNPATCHED].append(rank)
     return sides
 
 
@@ -70,7 +66,7 @@ PATCH = Patch(
     layer="remove_causes",
     why="Ranks that run different patches or NCCL releases can hang at the first step.",
     library=LIGHTNING,
-    targets=(reviewed(SETUP, _call_setup_hook),),
+    targets=(NEW_ATTEMPT, reviewed(SETUP, _call_setup_hook)),
     upstream=f"{SOURCE}/pytorch/trainer/call.py",
     drop_when="no patch changes a collective",
 )

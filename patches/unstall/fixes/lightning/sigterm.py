@@ -22,7 +22,8 @@ def _votes(trainer: Any) -> bool:
 
 def _broadcast(original: Callable[..., None], loop: Any) -> None:
     if not _votes(loop.trainer):
-        original(loop)
+        return original(loop)
+    step_vote.cast_before_step(loop.trainer)
 
 
 def _on_signal(original: Callable[..., None], connector: Any, signum: int, frame: Any) -> None:

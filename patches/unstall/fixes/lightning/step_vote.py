@@ -2,6 +2,8 @@
 
 They put their questions here instead. One all-reduce at the end of the step carries them all, and is read a step
 later. The lag is fixed, so every rank acts on the same step.
+
+The all-reduce is made only in a step in which stock would have broadcast, so it asks no more of the ranks than stock.
 """
 
 from collections.abc import Callable, Hashable
@@ -10,15 +12,16 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from unstall.device.lazy_torch import torch
-from unstall.device.vote import Vote
 from unstall.engine import Patch, Target, engine
-from unstall.fixes.lightning import BATCH_END, LIGHTNING, RUN_STAGE, SOURCE
+from unstall.fixes.lightning import BATCH_END, LIGHTNING, RUN_STAGE, SOURCE, spans_several_ranks
+from unstall.ranks.vote import Vote
 
 
 @dataclass
 class _Ballot:
     opinions: dict[Hashable, bool] = field(default_factory=dict)
     last_vote: Vote | None = None
+    is_cast_before_steps: bool = False
 
 
 _ballots: WeakKeyDictionary[Any, _Ballot] = WeakKeyDictionary()
@@ -26,12 +29,6 @@ _ballots: WeakKeyDictionary[Any, _Ballot] = WeakKeyDictionary()
 
 def can_vote(trainer: Any) -> bool:
     return trainer in _ballots
-
-
-def spans_several_ranks(trainer: Any) -> bool:
-    distributed = torch.distributed
-    initialized = distributed.is_available() and distributed.is_initialized()
-    return initialized and distributed.get_world_size() == trainer.world_size > 1
 
 
 def spans_nccl_world(trainer: Any) -> bool:
@@ -43,20 +40,36 @@ def spans_nccl_world(trainer: Any) -> bool:
 
 
 def any_rank_said_yes(trainer: Any, callback: Any, opinion: bool) -> bool:
-    """Give this rank's opinion, and get the result of the last step's vote. Every rank must call it alike."""
+    """Give this rank's opinion, and get the result of the last step's vote. Every rank must call it alike.
+
+    Where `can_vote` is false, or with `vote_lag=0`, it waits for the result of a vote of its own.
+    """
     question = id(callback)
-    if engine.settings.vote_lag == 0:
+    if not can_vote(trainer) and not spans_several_ranks(trainer):
+        return opinion
+    if not can_vote(trainer) or engine.settings.vote_lag == 0:
         return Vote({question: opinion}, trainer.strategy.root_device).carried(question)
     ballot = _ballots[trainer]
     ballot.opinions[question] = opinion
     return ballot.last_vote is not None and ballot.last_vote.carried(question)
 
 
-def _cast(original: Callable[..., None], connector: Any) -> None:
+def cast_before_step(trainer: Any) -> None:
+    """Call before each step, in place of a broadcast that stock makes there. The last step's opinions then go here."""
+    _ballots[trainer].is_cast_before_steps = True
+    _cast(trainer)
+
+
+def _cast(trainer: Any) -> None:
+    ballot = _ballots[trainer]
+    if ballot.opinions:
+        ballot.last_vote, ballot.opinions = Vote(ballot.opinions, trainer.strategy.root_device), {}
+
+
+def _on_batch_end(original: Callable[..., None], connector: Any) -> None:
     ballot = _ballots.get(connector.trainer)
-    if ballot and ballot.opinions:
-        ballot.last_vote = Vote(ballot.opinions, connector.trainer.strategy.root_device)
-        ballot.opinions = {}
+    if ballot and not ballot.is_cast_before_steps:
+        _cast(connector.trainer)
     original(connector)
 
 
@@ -74,7 +87,7 @@ PATCH = Patch(
     layer="never_block",
     why="Each stop or checkpoint decision has a broadcast of its own every step.",
     library=LIGHTNING,
-    targets=(Target(BATCH_END, _cast), Target(RUN_STAGE, _run_stage)),
+    targets=(Target(BATCH_END, _on_batch_end), Target(RUN_STAGE, _run_stage)),
     upstream=f"{SOURCE}/pytorch/strategies/ddp.py#L292",
     drop_when="no other patch needs it",
 )

@@ -10,11 +10,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from unstall.device.lazy_torch import torch
-from unstall.device.scalars import Readback
 from unstall.engine import Patch, Target
 from unstall.fixes.megatron import SOURCE
 from unstall.fixes.nemo import NEMO, NEMO_2
 from unstall.fixes.reviewed import reviewed
+from unstall.ranks.vote import Vote
 
 _STRATEGY = "nemo.lightning.pytorch.strategies.megatron_strategy:MegatronStrategy"
 _RERUN = "megatron.core.rerun_state_machine"
@@ -23,22 +23,22 @@ _RERUN = "megatron.core.rerun_state_machine"
 class _Checks:
     def __init__(self) -> None:
         self.bucket_norms: list[Any] = []
-        self._last: Readback | None = None
+        self._last: tuple[Vote, int] | None = None  # with its step
 
     def end_step(self, step: int, device: Any) -> None:
         norms, self.bucket_norms = self.bucket_norms, []
         all_finite = torch.stack([norm.float() for norm in norms] or [torch.zeros((), device=device)]).isfinite().all()
-        culprit = (~all_finite).int() * (torch.distributed.get_rank() + 1)
-        torch.distributed.all_reduce(culprit, op=torch.distributed.ReduceOp.MAX)
-        result = Readback({"culprit": culprit, "step": step})
+        vote = Vote({"culprit": (~all_finite).int() * (torch.distributed.get_rank() + 1)}, device)
         self.raise_if_failed()  # a failure stays in place, so that a checkpoint on the way out is refused too
-        self._last = result
+        self._last = vote, step
 
     def raise_if_failed(self) -> None:
-        found = self._last.read() if self._last else {}
-        if found.get("culprit"):
+        if self._last is None:
+            return
+        vote, step = self._last
+        if vote.carried("culprit"):
             raise RuntimeError(
-                f"Rank {found['culprit'] - 1}, step {found['step']}: found NaN or Inf in local grad norm "
+                f"Rank {vote.highest('culprit') - 1}, step {step}: found NaN or Inf in local grad norm "
                 "in backward pass (check_for_nan_in_grad)"
             )
 

@@ -20,10 +20,12 @@ from typing import Any
 from unstall.device.lazy_torch import torch
 from unstall.engine import Patch, Target, engine
 from unstall.errors import UnstallError
-from unstall.fixes.torch import NEW_GROUP, TORCH, _leaving, is_nccl
+from unstall.fixes.torch import NEW_GROUP, TORCH, is_nccl
+from unstall.messages import warn
+from unstall.ranks import leaving
+from unstall.ranks.store import Barrier, attempt_store
 
 LIMIT_VARIABLE = "UNSTALL_TEARDOWN_SECONDS"
-_LEAVERS = "unstall/leaving"
 
 _groups: "weakref.WeakKeyDictionary[Any, timedelta]" = weakref.WeakKeyDictionary()  # each with its timeout
 _given_up = False
@@ -50,10 +52,10 @@ def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _at_exit() -> None:
     if engine.status(PATCH).state == "applied":
-        _leaving.stop_profilers()
-        _leaving.flush_logs()
+        leaving.stop_profilers()
+        leaving.flush_logs()
         if not _meets_in_a_file():
-            _leaving.keep_alive(_groups)
+            leaving.keep_alive(_groups)
 
 
 def _meets_in_a_file() -> bool:
@@ -74,13 +76,13 @@ def _destroy(original: Callable[..., None], group: Any = None) -> None:
     if _given_up:
         return
     if not threading.main_thread().is_alive():  # Lightning calls it as Python exits
-        _leaving.stop_profilers()
-    _leaving.flush_logs()
+        leaving.stop_profilers()
+    leaving.flush_logs()
     if problem := _run_bounded(lambda: _tear_down(original)):
         _given_up = True
-        _leaving.keep_alive(_groups)
-        _leaving.skip_native_cleanup()
-        sys.stderr.write(f"unstall: warning: destroy_process_group {problem}. The exit code is not affected.\n")
+        leaving.keep_alive(_groups)
+        leaving.skip_native_cleanup()
+        warn(f"destroy_process_group {problem}. The exit code is not affected.")
 
 
 def _tear_down(destroy: Callable[[], None]) -> None:
@@ -137,15 +139,20 @@ def _wait(thread: threading.Thread, everyone_is_leaving: Callable[[], bool]) -> 
 
 
 def _announce_leaving() -> Callable[[], bool]:
-    store, ranks = torch.distributed.distributed_c10d._get_default_store(), torch.distributed.get_world_size()
+    """Return a function that says whether all ranks have done so."""
+    barrier = Barrier(attempt_store("leaving"), torch.distributed.get_world_size())
 
-    def all_counted(addition: int = 0) -> bool:
+    def everyone_is_leaving() -> bool:
         try:
-            return store.add(_LEAVERS, addition) % ranks == 0
+            return barrier.is_complete()
         except RuntimeError:  # the store's host has left
             return True
 
-    return (lambda: True) if all_counted(1) else all_counted
+    try:
+        barrier.announce()
+    except RuntimeError:
+        return lambda: True
+    return everyone_is_leaving
 
 
 PATCH = Patch(
