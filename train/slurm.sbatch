@@ -12,6 +12,8 @@ set -euo pipefail
 : "${MAX_RESTARTS:=20}" "${SLURM_RESTART_COUNT:=0}"
 
 export CUDA_DEVICE_MAX_CONNECTIONS=1  # Megatron's tensor parallelism relies on launch order
+# So that a link error reaches the log. Your own level wins, also from NCCL's files.
+grep -qs '^NCCL_DEBUG=' "${NCCL_CONF_FILE:-${HOME-}/.nccl.conf}" /etc/nccl.conf || export NCCL_DEBUG="${NCCL_DEBUG-WARN}"
 
 # srun returns the highest status, which is that of a rank that it killed. So a rank whose failure a restart cannot
 # cure (2: bad input; 3: no progress in several attempts) leaves its status in a file. The trap keeps this shell alive

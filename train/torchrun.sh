@@ -4,6 +4,8 @@ set -euo pipefail
 : "${NODES:=1}" "${NODE_RANK:=0}" "${GPUS:=8}" "${MASTER_ADDR:=127.0.0.1}" "${MASTER_PORT:=29500}" "${MAX_RESTARTS:=0}"
 
 export CUDA_DEVICE_MAX_CONNECTIONS=1  # Megatron's tensor parallelism relies on launch order
+# So that a link error reaches the log. Your own level wins, also from NCCL's files.
+grep -qs '^NCCL_DEBUG=' "${NCCL_CONF_FILE:-${HOME-}/.nccl.conf}" /etc/nccl.conf || export NCCL_DEBUG="${NCCL_DEBUG-WARN}"
 
 # With fixed ranks, each node counts its own restarts, and nodes whose counts differ never meet again. The c10d
 # rendezvous restarts them together. Node 0 hosts it, and it numbers the nodes by host name.

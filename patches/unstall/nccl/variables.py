@@ -16,3 +16,9 @@ def nccl_setting(name: str) -> str:
             if equals and key == name:
                 return value.strip()
     return ""
+
+
+def show_warnings() -> None:
+    """Have NCCL print its warnings, a link error among them, unless the user has chosen a level."""
+    if not nccl_setting("NCCL_DEBUG"):
+        os.environ.setdefault("NCCL_DEBUG", "WARN")

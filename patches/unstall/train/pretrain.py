@@ -14,6 +14,7 @@ from unstall.api import apply_settings
 from unstall.doctor import job_config, preflight
 from unstall.errors import UnstallError
 from unstall.messages import say
+from unstall.nccl.variables import show_warnings
 from unstall.train import config_checks, install
 from unstall.train.corpus import write_sample_corpus
 
@@ -27,6 +28,7 @@ def main() -> None:
     with _plain_errors():
         unstall.apply()  # a misspelt UNSTALL_SKIP should not cost the time that NeMo takes to import
         install.require_nemo()
+        show_warnings()
         sys.argv[1:] = _with_absolute_config_path(sys.argv[1:])
 
     from nemo.core.config import hydra_runner
