@@ -10,7 +10,10 @@ from unstall.diagnose import Report, gather
 
 HERE = Path(__file__).parent
 SAMPLES = HERE / "samples"
-CASES = sorted(path.stem for path in (HERE / "cases").glob("*.log"))
+ALL_CASES = sorted(path.stem for path in (HERE / "cases").glob("*.log"))
+# The whole jobs among them, whose ranks can be renumbered and whose launcher can be swapped.
+CASES = ["all_in_host_sync", "dataloader_stall", "healthy", "index_build", "missing_rank", "oom_first", "op_mismatch"]
+CASES += ["same_op_network", "teardown_hang"]
 ABORT = "[E ProcessGroupNCCL.cpp:495] To avoid data inconsistency, we are taking the entire process down.\n"
 FINISHED = "`Trainer.fit` stopped: `max_steps=40` reached.\n"
 

@@ -148,10 +148,6 @@ VERDICTS = {
             [1],
         ),
         "monitored_barrier": ("RuntimeError: [Rank 0]: Ranks 4, 5 failed to pass monitoredBarrier in 9 ms", [4, 5]),
-        "at start-up": (
-            traceback("torch.DistStoreError: Timed out after 9 seconds waiting for clients. 3/4 clients joined."),
-            [],
-        ),
         "in a network call": (py_spy(SELF_LOG, ["readinto (socket.py:705)", *LOOP], SELF_LOG), [1]),
         "asleep while the others are in a barrier": (py_spy(BARRIER, BARRIER, LOOP, state="idle"), [2]),
         "it left early": (py_spy(BACKWARD, BACKWARD, TEARDOWN), [2]),
@@ -225,11 +221,6 @@ VERDICTS = {
             traceback(LOST, "[rank0]: ") + "srun: error: n1: task 0: Exited with exit code 1",
             [],
         ),
-        "cancelled by Slurm": (
-            "slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2024 DUE TO TIME LIMIT ***\n"
-            "srun: error: n1: task 2: Killed\n",
-            [],
-        ),
     },
 }
 ROWS = [pytest.param(kind, *row, id=f"{kind}: {name}") for kind in VERDICTS for name, row in VERDICTS[kind].items()]
@@ -290,7 +281,12 @@ KNOWN_FAILURES = {
     "lazy loading": (gdb("cuModuleLoadData", "cudaLaunchKernel"), "network_or_nccl", [], "LOADING=EAGER"),
     "empty_cache": (py_spy(["empty_cache (torch/cuda/memory.py:159)", *LOOP]), UNKNOWN, [], "whole GPU"),
     "blocked watchdog": (ALL_WAIT + "Heartbeat monitor timed out!\n", UNKNOWN, [], "itself blocked"),
-    "timeout not passed on": ("tensor_model_parallel_size: 2\n" + ALL_WAIT, UNKNOWN, [], "does not reach Megatron"),
+    "timeout not passed on": (
+        "[NeMo I] tensor_model_parallel_size: 2\n" + ALL_WAIT,
+        UNKNOWN,
+        [],
+        "does not reach Megatron",
+    ),
 }
 
 
@@ -318,7 +314,7 @@ def test_a_fixed_nccl_is_not_accused():
 def test_the_runs_of_a_restarted_job_are_kept_apart():
     first = start(4) + traceback("ValueError: x", "[rank2]: ")
     assert answer(first + start(4) + timeouts([0, 1, 2]) + timeout(3, size=1)) == ("size_mismatch", [3])
-    report = report_on(first + start(4) + steps(0, 5) + FINISHED)
+    report = report_on(first + start(4) + steps(0, 5))
     assert report.suspect_ranks == [2]
     assert "earlier one" in report.evidence.notes[0]
 

@@ -61,9 +61,8 @@ def test_a_job_in_which_no_rank_waits_or_moves():
     assert answer(Report.of(Evidence(busy, 2)).to_json()) == ("host_stall", [])
 
 
-def test_a_log_alone_points_to_the_report_and_does_not_blame_whom_the_watchdog_ended():
+def test_a_log_alone_gives_the_printed_verdict_and_does_not_blame_whom_the_watchdog_ended():
     said = "unstall: no progress for 9 s: missing_rank (high confidence)\n\nunstall: ending the job with status 175.\n"
     report = report_on(said + KILLED)
-    assert report.suspect_ranks == []
-    assert "said missing_rank" in report.evidence.notes[0]
+    assert outcome(report) == ("missing_rank", [])
     assert answer("unstall: rank 1 raised at step 20:\n" + traceback("KeyError: 1")) == ("rank_crashed_first", [1])

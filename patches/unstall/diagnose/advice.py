@@ -1,6 +1,8 @@
 """What to do next: the likely cause, the fix, and the versions concerned."""
 
+from unstall.diagnose.causes import cause_in
 from unstall.diagnose.evidence import Evidence, Sign
+from unstall.diagnose.frameworks import framework_advice
 from unstall.diagnose.known_failures import FAILURES
 from unstall.diagnose.verdict import Kind, Verdict
 from unstall.nccl import defects as nccl_defects
@@ -13,7 +15,7 @@ _COLLECT = (
 _FIND_THE_LINE = "TORCH_DISTRIBUTED_DEBUG=DETAIL turns the hang into an error at the line that issues the collective."
 _FOR_KIND = {
     Kind.RANK_CRASHED_FIRST: [
-        "Fix that failure. Later timeouts follow from it, and torchrun's 'Root Cause' names only who exited first.",
+        "Start from that error, or from that rank's own output. Errors and timeouts on other ranks follow from it.",
     ],
     Kind.PREEMPTION_SIGNAL: [
         "Let the ranks agree on a stop with a collective at the end of a step, and save only then. A signal handler "
@@ -25,19 +27,18 @@ _FOR_KIND = {
     ],
     Kind.CHECKPOINT_STALL: [
         "Check the file system that the checkpoint goes to. If the save is only slow, raise the timeout or save "
-        "asynchronously. Call trainer.save_checkpoint on every rank, never on rank 0 alone.",
+        "asynchronously.",
     ],
     Kind.DATASET_INDEX_BUILD: [
         "The build outlasts the other ranks' patience. Build the indices beforehand in a small job with the same "
         "data, seed, sequence length and sample count, into a folder that all nodes share, or raise the timeout.",
     ],
     Kind.RANK_DIVERGENT_LOGGING: [
-        "self.log(sync_dist=True), a torchmetrics compute() and trainer.log_dir are collectives. Run them on every "
-        "rank, with the same keys in the same order, and never under a condition that depends on the rank or its data.",
+        "Reducing a metric, as a torchmetrics compute() does, is a collective. Run it on every rank, with the same "
+        "keys in the same order, and never under a condition that depends on the rank or its data.",
     ],
     Kind.OP_MISMATCH: [
-        "Look for a collective under a condition that differs between ranks, such as `if rank == 0`. In Lightning, "
-        "trainer.log_dir and save_checkpoint hide one.",
+        "Look for a collective under a condition that differs between ranks, such as `if rank == 0`.",
         _FIND_THE_LINE,
     ],
     Kind.SIZE_MISMATCH: [
@@ -57,10 +58,10 @@ _FOR_KIND = {
     Kind.NETWORK_OR_NCCL: [],
     Kind.TEARDOWN_HANG: [
         "If the last checkpoint is whole, killing the job loses nothing. Shut down on all ranks together: a barrier, "
-        "then destroy_process_group(), which Lightning 2.0 does not call.",
+        "then destroy_process_group().",
     ],
     Kind.DEVICE_STALL_CAUSE_UNKNOWN: [
-        "self.log, .item() and synchronize are only where a host notices that earlier GPU work is stuck. Removing "
+        "Logging, .item() and synchronize are only where a host notices that earlier GPU work is stuck. Removing "
         "them moves the stack trace and does not cure the hang.",
         "Candidates: an NCCL defect, a fabric fault that went unreported, a GPU fault, or collectives that differ in "
         "size or order between ranks.",
@@ -71,9 +72,11 @@ _FOR_KIND = {
     ],
     Kind.LAUNCH_FAILURE: [
         "Check that the launcher starts as many ranks as the job expects, and that every node can reach the first "
-        "one's address and port. Read the output of any rank that never came.",
+        "one's address and port through any firewall. Read the output of any rank that never came.",
     ],
-    Kind.ENDED_BY_SCHEDULER: ["Resume from the last checkpoint."],
+    Kind.ENDED_BY_SCHEDULER: [
+        "Resume from the last checkpoint. The scheduler's or the shell's records show who ended the job."
+    ],
     Kind.NODE_FAILURE: ["Resume from the last checkpoint without that node, and tell the cluster's operators."],
     Kind.HEALTHY: [],
     Kind.INSUFFICIENT_EVIDENCE: [
@@ -84,7 +87,6 @@ _FOR_KIND = {
 }
 # In place of the above where the watchdog saw the job, since it has collected what those ask for.
 _WHEN_LIVE = {
-    Kind.RANK_CRASHED_FIRST: ["Fix that failure. Errors on other ranks follow from it."],
     Kind.MISSING_RANK: ["Start from that rank's stack and its node."],
     Kind.DEVICE_STALL_CAUSE_UNKNOWN: [
         "Check dmesg on every node for Xid errors, and the fabric's counters. Run with NCCL_DEBUG=WARN, and run "
@@ -99,10 +101,6 @@ _CHECK_THE_FABRIC = (
 _PLUGIN = (
     "The IBext network plugin has the 2^31-send stall in its 2.2 and 2.3 branches, whatever NCCL's version. Use 2.4 "
     "or later, or set NCCL_NET=IB with NCCL 2.18.5 or later."
-)
-_TIMEOUT = (
-    "If you set DDPStrategy(timeout=...), note that it does not reach Megatron's groups in NeMo 1.x. They keep torch's "
-    "default: 30 minutes up to 2.1, and 10 from 2.2."
 )
 _SAY_WHAT_TO_DO = {"uneven_batches", "new_group", "skipped_gradients"}  # as a guard's error does
 _EXPLAINED_WITHOUT_A_DEFECT = {"opposite_order", "legacy_profiler", "local_nccl_error"}
@@ -122,31 +120,48 @@ _LIMIT_SETTINGS = {
 
 
 def advise(evidence: Evidence, verdict: Verdict) -> list[str]:
+    """The advice for the cause, if the verdict's lines show a common one. Else that for its kind."""
     kind = verdict.kind
     if kind is Kind.HEALTHY:
         return []
-    advice = [event.detail for event in evidence.saw(Sign.RECURS)] + [FAILURES[name] for name in verdict.failures]
-    if not evidence.is_live:
-        advice += _FOR_KIND[kind]
-    elif not (_SAY_WHAT_TO_DO.intersection(verdict.failures) or any(evidence.saw(Sign.GUARD))):
-        advice += _WHEN_LIVE.get(kind, [text for text in _FOR_KIND[kind] if text != _FIND_THE_LINE])
+    advice = [event.detail for event in evidence.saw(Sign.RECURS)]
+    cause = cause_in([verdict.summary, *(source.text for source in verdict.shown_by)], kind)
+    if cause:
+        advice += [cause.advice, *framework_advice(evidence, [cause.name])]
+    else:
+        advice += [FAILURES[name] for name in verdict.failures] + _for_the_kind(evidence, verdict)
     if evidence.is_live and kind in _MAY_ONLY_BE_SLOW and not verdict.cannot_go_on:
         advice.append(_raise_the_limit(evidence.settings))
-    if kind is Kind.NETWORK_OR_NCCL and not verdict.failures:
-        advice.append(_CHECK_THE_FABRIC)
-    if kind is Kind.RANK_CRASHED_FIRST and "SIGKILL" in verdict.summary:
-        advice.append("SIGKILL usually means that the node ran out of host memory: see dmesg or sacct.")
-    if kind is Kind.RANK_CRASHED_FIRST and "invalid device ordinal" in verdict.summary:
-        advice.append(f"At start-up, this means more ranks than visible GPUs. {FAILURES['invalid_device_ordinal']}")
     seen = {event.detail for event in evidence.saw(Sign.SIGNATURE)}
     advice += [FAILURES[name] for name in ("abort_hangs", "watchdog_blocked", "device_wide_wait") if name in seen]
-    if kind in _ABOUT_NCCL and not _EXPLAINED_WITHOUT_A_DEFECT.intersection(verdict.failures):
+    if kind in _ABOUT_NCCL and not cause and not _EXPLAINED_WITHOUT_A_DEFECT.intersection(verdict.failures):
         advice += _nccl_findings(evidence.settings)
     if kind is Kind.INSUFFICIENT_EVIDENCE and "launch_blocking" in evidence.settings:
         advice.append(FAILURES["launch_blocking"])
-    if "model_parallel" in evidence.settings and evidence.settings.get("timeout_ms") in ("1800000", "600000"):
-        advice.append(_TIMEOUT)
+    has_default_timeout = evidence.settings.get("timeout_ms") in ("1800000", "600000")
+    if "model_parallel" in evidence.settings and has_default_timeout and kind is not Kind.RANK_CRASHED_FIRST:
+        advice += framework_advice(evidence, ["default_timeout"])
     return list(dict.fromkeys(advice))
+
+
+def _for_the_kind(evidence: Evidence, verdict: Verdict) -> list[str]:
+    kind = verdict.kind
+    if _SAY_WHAT_TO_DO.intersection(verdict.failures) or any(evidence.saw(Sign.GUARD)):
+        return framework_advice(evidence, verdict.failures)
+    advice = _FOR_KIND[kind]
+    if evidence.is_live or any(not event.outlived for event in evidence.saw(Sign.VERDICT)):
+        advice = _WHEN_LIVE.get(kind, [text for text in advice if text not in (_FIND_THE_LINE, _COLLECT)])
+    elif not _has_started(evidence):
+        advice = [text for text in advice if text != _COLLECT]
+    if kind is Kind.NETWORK_OR_NCCL and not verdict.failures:
+        advice = [*advice, _CHECK_THE_FABRIC]
+    return advice + framework_advice(evidence, [kind.value, *verdict.failures])
+
+
+def _has_started(evidence: Evidence) -> bool:
+    """Whether there were ranks to take stacks of."""
+    signs = (Sign.STARTED, Sign.JOINED, Sign.PROGRESSED, Sign.TIMED_OUT)
+    return any(evidence.saw(*signs)) or any(process.stacks or process.collectives for process in evidence.processes)
 
 
 def _raise_the_limit(settings: dict[str, str]) -> str:

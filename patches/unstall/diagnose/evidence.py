@@ -57,6 +57,13 @@ class Sign(str, Enum):
     GUARD = "guard"  # one of ours stopped the job; `detail` is the kind
     ACCUSED = "accused"  # by that guard
     SKIPPED_GRADIENTS = "skipped_gradients"  # it ran as many batches as its peers, with fewer of DDP's all-reduces
+    JOINED = "joined"  # the ranks have met
+    PROGRESSED = "progressed"  # the last training step; `number` is when the job last showed life, or 0
+    CLEAN_EXIT = "clean_exit"  # the log's last lines are those of a program that ran to its end
+    CANCELLED = "cancelled"  # the job was ended from outside; `detail` says by what, and `number` when, or is 0
+    NODE_LOST = "node_lost"
+    NO_RENDEZVOUS = "no_rendezvous"  # a rank or a launcher gave up on meeting the others
+    VERDICT = "verdict"  # one that our watchdog printed; `detail` is its summary, or a rank's part in it
     RECURS = "recurs"  # `detail` says how earlier attempts ended alike
 
 
@@ -66,7 +73,7 @@ class Event:
     source: Source
     detail: str = ""
     number: int = 0
-    outlived: bool = False  # training steps were logged after it
+    outlived: bool = False  # the job went on after it
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,8 +161,8 @@ class Evidence:
     world_size: int | None = None
     groups: dict[str, list[int]] = field(default_factory=dict)  # global ranks of the members, where known
     events: list[Event] = field(default_factory=list)  # those that belong to no known process
-    # nccl, torch, network, backend, model_parallel, launch_blocking, launcher, timeout_ms; from the watchdog also
-    # limited_phase and limits_set_by
+    # nccl, torch, network, backend, model_parallel, launch_blocking, launcher, timeout_ms, longest_pause and
+    # uses_FRAMEWORK; from the watchdog also limited_phase and limits_set_by
     settings: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # caveats about the input
 

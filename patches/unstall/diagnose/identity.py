@@ -148,6 +148,11 @@ class _Directory:
             if speaker.rank is not None:
                 for key in _keys(speaker):
                     self._ranks[key].add(speaker.rank)
+        # A node's ranks are consecutive, so one that shows both its numbers gives away those of its neighbours.
+        self._first_ranks: dict[_Key, set[int]] = defaultdict(set)
+        for speaker in speakers:
+            if speaker.rank is not None and speaker.local_rank is not None and speaker.rank >= speaker.local_rank:
+                self._first_ranks[speaker.task, speaker.host].add(speaker.rank - speaker.local_rank)
         self._shared = _shared_names(spoken, self._ranks)
         if evidence.settings.get("launcher") == "torchrun":
             self._shared |= {"task", "host"}
@@ -173,6 +178,9 @@ class _Directory:
             is_usable = self._is_only_owner_of_pid(speaker) if key[0] == "bare pid" else key[0] not in self._shared
             if is_usable and len(self._ranks.get(key, ())) == 1:
                 return next(iter(self._ranks[key]))
+        firsts = self._first_ranks.get((speaker.task, speaker.host), ())
+        if speaker.local_rank is not None and len(firsts) == 1 and (speaker.task is not None or speaker.host):
+            return min(firsts) + speaker.local_rank
         if speaker.local_rank is not None and self._one_node:
             self.assumptions.add("Local ranks are taken for global ones, because the input shows only one node.")
             return speaker.local_rank

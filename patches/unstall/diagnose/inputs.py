@@ -15,6 +15,7 @@ from unstall.errors import UnstallError
 STANDARD_INPUT = "-"
 BLOCK_BYTES = 1 << 20
 LONGEST_LINE = 1 << 16
+_MOST_NOT_TEXT = 256 << 20
 _ARCHIVES = {b"PK\x03\x04": "zip", b"BZh9": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 _CONTROL_BYTES = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
 
@@ -106,11 +107,31 @@ def encoding_of(head: bytes) -> str:
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 40:
         return "utf-16-be" if even > odd else "utf-16-le"
-    # Runs of NUL are no sign of a binary file: NFS leaves them in logs that several nodes append to.
-    rest = head.replace(b"\0", b"")
-    if (len(rest) - len(rest.translate(None, _CONTROL_BYTES))) * 25 > len(rest):
+    if _is_binary(head):
         raise Unreadable("is a binary file, and no flight-recorder dump")
     return "utf-8"
+
+
+def _is_binary(sample: bytes) -> bool:
+    """Runs of NUL are no sign of a binary file: NFS leaves them in logs that several nodes append to."""
+    rest = sample.replace(b"\0", b"")
+    return (len(rest) - len(rest.translate(None, _CONTROL_BYTES))) * 25 > len(rest)
+
+
+def _without_holes(stream: Stream) -> Iterator[bytes]:
+    """Passes over blocks of NUL, and refuses a file that has nothing else or that turns into binary data."""
+    has_text, not_text = False, 0
+    while data := stream.read(BLOCK_BYTES):
+        is_hole = data == bytes(len(data))
+        if not (is_hole or (has_text and len(data) == BLOCK_BYTES and _is_binary(data[::128]))):
+            has_text, not_text = True, 0
+            yield data
+        elif not (is_hole and has_text):
+            not_text += len(data)
+        if not_text > _MOST_NOT_TEXT:
+            break
+    if not has_text or not_text > _MOST_NOT_TEXT:
+        raise Unreadable("is not text: it holds only NUL bytes" if not has_text else "turns into binary data")
 
 
 def blocks(stream: Stream) -> Iterator[bytes]:
@@ -118,7 +139,7 @@ def blocks(stream: Stream) -> Iterator[bytes]:
     encoding = encoding_of(stream.head)
     decoder = None if encoding == "utf-8" else codecs.getincrementaldecoder(encoding)("replace")
     rest = b""
-    while data := stream.read(BLOCK_BYTES):
+    for data in _without_holes(stream):
         data = rest + (decoder.decode(data).encode(errors="replace") if decoder else data)
         end = data.rfind(b"\n") + 1
         if len(data) - end > LONGEST_LINE:

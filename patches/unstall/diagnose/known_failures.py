@@ -21,8 +21,7 @@ FAILURES = {
         "only batch_isend_irecv (Megatron: batch_p2p_comm=True, overlap_p2p_comm=False), or flush and call os._exit."
     ),
     "uneven_batches": (
-        "Give every rank the same number of batches: drop or pad the tail, shard an IterableDataset evenly, or set "
-        "limit_train_batches. Set trainer.should_stop on all ranks or on none."
+        "Give every rank the same number of batches: drop or pad the tail, or shard an IterableDataset evenly."
     ),
     "skipped_gradients": (
         "DDP reduces only if backward reaches the model's parameters. Look for a training_step that returns None, a "

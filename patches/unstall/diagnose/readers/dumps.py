@@ -8,13 +8,17 @@ from unstall.diagnose.known_failures import signatures_in
 from unstall.diagnose.readers.lines import Line, spaced
 from unstall.diagnose.readers.notebook import Notebook
 from unstall.diagnose.readers.prefixes import Speaker
-from unstall.diagnose.readers.threads import Thread, frame_at, is_no_rank
+from unstall.diagnose.readers.threads import Thread, frame_at, is_no_rank, py_spy_state
 from unstall.diagnose.readers.titles import Title, title_in
 from unstall.frames import faulthandler_text
 from unstall.frames.capture import MOST_FRAMES
 from unstall.frames.frame import shared
 
-_PY_SPY_PYTHON = re.compile(r"\s*([\w.<>]{0,300}) ?\(([^()]{1,400}(?:\.py|>)):(\d{1,9})\)\s*$")
+_PY_SPY_PYTHON = re.compile(r"\s*([\w.<>*]{0,300}) ?\(([^()]{1,400}(?:\.py|>)|):(\d{1,9})\)\s*$")
+_EATEN = "<unnamed>"  # Markdown takes <module>, <lambda> and <string> for tags
+_JSON_FIELD = re.compile(
+    r'"(pid|thread_id|thread_name|active|owns_gil|name|filename|short_filename|line)": ?(?:"([^"]{0,500})"|(\w{1,20}))'
+)
 _PY_SPY_NATIVE = re.compile(
     r"\s*([\w(~].{0,3000}?) ?"
     r"\(([\w.+/-]{1,200}(?:\.so[\d.]{0,20}|\.(?:cc?|cpp|h|cu|pyx))|python[\d.]{0,6})(?::(\d{1,9}))?\)\s*$"
@@ -40,10 +44,12 @@ class _Dump:
     ranks: tuple[int, ...]
     on_a_timer: bool = False
     has_header: bool = False
+    is_json: bool = False
     is_py_bt: bool = False  # gdb's Python stack, whose frames look like a traceback's
     threads: list[Thread] = field(default_factory=list)
     thread_open: bool = False
     last_frame_line: int = 0
+    last_gdb_number: int | None = None
     spacing: int = 0  # the fewest lines from one frame to the next: 2 in a double-spaced paste
 
 
@@ -67,6 +73,7 @@ class DumpReader:
         self._title_age = 0
         self._blank_line = 0
         self._locals_indent: int | None = None
+        self._json: dict[str, str] = {}  # the latest value of each field of py-spy's JSON
 
     def read(self, line: Line) -> bool:
         """Returns whether the line belongs to a dump."""
@@ -74,7 +81,7 @@ class DumpReader:
         if not text.strip():
             self._blank_line = line.number
             return True
-        if self._in_locals(text):
+        if self._in_locals(text) or ('":' in text and self._read_json(line)):
             return True
         if frame := _frame(text):
             self._add(line, frame)
@@ -107,13 +114,38 @@ class DumpReader:
             self._locals_indent = None
         return self._locals_indent is not None
 
+    def _read_json(self, line: Line) -> bool:
+        """`py-spy dump --json` among other output. It is read field by field, since it may be cut short."""
+        values, dump = self._json, self._open.get(line.speaker)
+        fields = _JSON_FIELD.findall(line.text)
+        for key, quoted, bare in fields:
+            values[key] = quoted or ("" if bare == "null" else bare)
+            if key == "thread_id" and values.get("pid", "").isdecimal():
+                pid = int(values.pop("pid"))
+                if dump is None or not dump.is_json or dump.speaker.pid != pid:
+                    dump = self._begin(line, pid)
+                    dump.is_json = dump.has_header = True
+                dump.threads = [*dump.threads[-500:], Thread(self._notes.source(line), "unnamed")]
+            elif dump is None or not dump.is_json:
+                continue
+            elif key == "thread_name":
+                dump.threads[-1].name = values[key] or "unnamed"
+            elif key == "owns_gil":
+                dump.threads[-1].state = py_spy_state(values.get("active") == "true", bare == "true")
+            elif key == "line" and bare.isdecimal() and len(dump.threads[-1].frames) < MOST_FRAMES:
+                file = values.pop("short_filename", "") or values.get("filename", "")
+                dump.threads[-1].frames.append(frame_at(values.get("name", ""), file, bare))
+        return bool(dump and dump.is_json and line.text.lstrip(" [{").startswith('"'))
+
     def _other(self, line: Line) -> None:
         text = line.text
         if (title := title_in(text)) is not None:
             self._end(line.speaker)
             self._title, self._title_age = title, 0
             return
-        if not text.lstrip().startswith(("[New ", "[Thread ", "Using host", "warning:", "0x", "```", "$ ")):
+        if not text.lstrip().startswith(
+            ("[New ", "[Thread ", "Using host", "warning:", "0x", "```", "$ ", "{", '"pid"', "[{", "[ {")
+        ):
             self._title_age += 1
         if dump := self._open.get(line.speaker):
             is_over = dump.on_a_timer and dump.threads and dump.threads[-1].frames
@@ -166,6 +198,9 @@ class DumpReader:
 
     def _add(self, line: Line, frame: Frame) -> None:
         dump = self._open.get(line.speaker)
+        gdb = _GDB.match(line.text)
+        if dump and gdb and dump.last_gdb_number is not None and int(gdb[1]) > dump.last_gdb_number:
+            dump.thread_open = True  # whatever came between was the rest of a long frame
         if dump is None or not dump.thread_open or self._starts_another(dump, line, frame):
             dump = dump if dump and not dump.threads else self._begin(line)
             dump.threads.append(Thread(self._notes.source(line)))
@@ -174,7 +209,7 @@ class DumpReader:
         if frames:
             gap = line.number - dump.last_frame_line
             dump.spacing = min(dump.spacing or gap, gap)
-        dump.last_frame_line = line.number
+        dump.last_frame_line, dump.last_gdb_number = line.number, int(gdb[1]) if gdb else None
         if len(frames) < MOST_FRAMES:
             frames.append(frame)
 
@@ -184,6 +219,8 @@ class DumpReader:
             return False
         if line.text.lstrip().startswith("#"):
             return line.text.lstrip().startswith("#0 ")
+        if frames[-1].function == _EATEN and frame == frames[0]:
+            return True
         below_a_module = frame.function.startswith(("_call_with", "_run_code", "_launch")) or not frame.is_python
         if dump.has_header:  # other output can fall within a dump, so only a gap after its last frame ends it
             return frames[-1].function == "<module>" and not below_a_module and line.number > dump.last_frame_line + 1
@@ -203,9 +240,9 @@ def _frame(text: str) -> Frame | None:
         return frame_at(function, place[1].rpartition("/")[2] if place else "", place[2] if place else 0)
     if text.rstrip().endswith(")"):
         if match := _PY_SPY_PYTHON.match(text):
-            return frame_at(match[1] or "<module>", match[2], match[3])  # Markdown takes <module> for a tag
+            return frame_at(match[1].replace("**", "__") or _EATEN, match[2] or _EATEN, match[3])
         if (match := _PY_SPY_NATIVE.match(text)) and not text.lstrip().startswith("frame #"):
-            return frame_at("??" if match[1].startswith("0x") else match[1], match[2], match[3])
+            return frame_at(match[1], match[2], match[3])
     if "File" in text and (match := _FAULTHANDLER.search(text)):
         return frame_at(match[3], match[1], match[2].strip("?"))
     return None

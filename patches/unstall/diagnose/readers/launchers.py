@@ -1,9 +1,9 @@
-"""How torchrun, srun, mpirun, torch's spawn, DeepSpeed and Lightning's own launcher report the end of a process."""
+"""How torchrun, srun, mpirun, torch's spawn, DeepSpeed, Lightning, Ray and vLLM report the end of a process."""
 
 from unstall.diagnose.evidence import Sign
 from unstall.diagnose.readers.lines import Line, spaced
 from unstall.diagnose.readers.notebook import Notebook
-from unstall.diagnose.readers.prefixes import NOBODY, Speaker
+from unstall.diagnose.readers.prefixes import Speaker
 
 _SIGNALS = {
     "Illegal": 4,
@@ -31,11 +31,11 @@ _SPAWN = spaced(
 _SIGNAL_NAMES = {"SIGILL": 4, "SIGABRT": 6, "SIGBUS": 7, "SIGFPE": 8, "SIGKILL": 9, "SIGSEGV": 11}
 _DEEPSPEED = spaced(r"\] exits with return code = (-?\d{1,3})")
 _OUT_OF_MEMORY = spaced(r"Detected \d+ oom[-_]kill event")
-_CANCELLED = spaced(
-    r"\*\*\* (?:STEP|JOB) \S+? ON \S+? CANCELLED|Terminating StepId|death signal, shutting down|unstall: ending the job"
-)
-_OUR_VERDICT = spaced(r"unstall: .{0,80}: (\w{1,40}) \(\w+ confidence\)")
-_MOST_NOTES = 5
+_SUMMARY_HOST = spaced(r"^ host : ([\w.-]{1,64}) $")
+_VLLM = spaced(r"Worker proc VllmWorker-(\d{1,5}) died|VllmWorkerProcess pid (\d{1,9}) died, exit code: (-?\d{1,3})")
+_RAY_DEATH = spaced(r"The actor died unexpectedly|A worker died or was killed")
+_RAY_PID = spaced(r"(?:^ pid|Worker PID): (\d{1,9})\b")
+_RAY_LINES = 8
 _MOST_TASKS = 65_536
 
 
@@ -43,10 +43,24 @@ class LauncherReader:
     def __init__(self, notes: Notebook) -> None:
         self._notes = notes
         self._listed: dict[Speaker, Speaker] = {}  # by torchrun agent: the rank whose summary entry is open
+        self._hosts: dict[Speaker, str] = {}  # and that entry's host
+        self._ray_death_at = -_RAY_LINES
+        self.exited_ranks: set[int] = set()
 
     def read(self, line: Line) -> None:
         text, node = line.text, line.speaker
-        if "exitcode" in text or "local_rank:" in text or "closing" in text:
+        if "died" in text and _RAY_DEATH.search(text):
+            self._ray_death_at = line.number
+        if line.number < self._ray_death_at + _RAY_LINES and (match := _RAY_PID.search(text)):
+            self._died(Speaker(pid=int(match[1])), line, f"Ray's worker with pid {match[1]}")
+        elif "Vllm" in text and (match := _VLLM.search(text)):
+            if match[1]:
+                self._died(Speaker(rank=int(match[1])), line, f"vLLM's worker {match[1]}")
+            else:
+                self._exit(Speaker(pid=int(match[2])), line, int(match[3]))
+        elif "host" in text and (match := _SUMMARY_HOST.match(text)):
+            self._hosts[node] = match[1]
+        elif "exitcode" in text or "local_rank:" in text or "closing" in text:
             self._torchrun(line)
         elif "srun" in text and (match := _SRUN.search(text)):
             status = int(match[2]) if match[2] else -_SIGNALS[match[3]]
@@ -64,12 +78,9 @@ class LauncherReader:
             self._exit(Speaker(host=node.host, dump="a process that DeepSpeed does not name"), line, int(match[1]))
         elif "oom" in text and _OUT_OF_MEMORY.search(text):  # its prefix is that of the node's first task
             self._notes.job_event(Sign.ERROR, self._notes.source(line), "SIGKILL from the out-of-memory killer")
-        elif "unstall" in text and (match := _OUR_VERDICT.search(text)):
-            if len(self._notes.job.notes) < _MOST_NOTES:
-                place = f"{self._notes.file}:{line.number}"
-                self._notes.job.notes.append(f"The watchdog saw more, and said {match[1]} at {place}. Give its report.")
-        elif _CANCELLED.search(text):
-            self._notes.event(NOBODY, Sign.ENDED_BY_LAUNCHER, self._notes.source(line))
+
+    def _died(self, speaker: Speaker, line: Line, who: str) -> None:
+        self._notes.event(speaker, Sign.ERROR, self._notes.source(line), f"{who} died with no Python error")
 
     def _torchrun(self, line: Line) -> None:
         node = line.speaker
@@ -81,7 +92,10 @@ class LauncherReader:
         if listed := _SUMMARY_RANK.search(line.text):
             self._listed[node] = node._replace(rank=int(listed[1]), local_rank=int(listed[2]))
         if (status := _SUMMARY_EXIT.search(line.text)) and node in self._listed:
-            self._exit(self._listed.pop(node)._replace(pid=int(status[2])), line, int(status[1]))
+            speaker = self._listed.pop(node)._replace(pid=int(status[2]))
+            self._exit(speaker, line, int(status[1]))
+            self._notes.processes[speaker].host = self._hosts.pop(node, "")
+            self.exited_ranks.add(speaker.rank or 0)
         if ended or failed or listed:
             self._notes.job.settings["launcher"] = "torchrun"
 

@@ -18,7 +18,7 @@ _NOISE = re.compile(
     r"|\x1b\][^\x07\x1b]{0,500}(?:\x07|\x1b\\)|[\0\ufeff\u200b]+|<br ?/?>$"
 )
 _PASTED = str.maketrans("\xa0\u202f\u201c\u201d\u2018\u2019", "  \"\"''")
-_BAR_END = r"(?:it/s|s/it)[^\[\]]{0,300}\]"
+_BAR_END = r"(?:it/s|s/it|examples/s)[^\[\]]{0,300}\]"
 _GLUE = re.compile(rf"(?P<bar>{_BAR_END}) *(?=\S)|(?=\[rank\d{{1,7}}\]:)|(?=Traceback \(most)")
 _STARTS_A_RECORD = re.compile(
     r"\s*$| ?(?:"
@@ -26,19 +26,24 @@ _STARTS_A_RECORD = re.compile(
     r"|(?:\w+\.)*[A-Z]\w+(?:Error|Exception|Interrupt)(?::|$)|terminate called|Root Cause|\[\d+\]:$"
     r"|\[[EWIF](?:\d{3,4})? |[EWIF]\d{4} |\[?\d{4}-\d\d-\d\d[ T]|\[NeMo |Initializing |Epoch \d"
     r"|srun:|slurmstepd|\(\w+ pid=|\[pod/|\[rank\d|[\w.-]+:\d+:\d+ \[\d"
+    r"|[\u2502\u256d\u2570]|usage: |\S+: error: |unstall: |Suspects: |Where: |Waiting: "
     r"|##|```|[-=]{4}|[\[<(]?(?:\.\.\.|\u2026|snip)|[Rr]anks? \d[\d, -]*:?$)"
 )
 _INDENTED = ("  ", "\t", " \t")
 _JSON_MESSAGE = re.compile(r'"(?:log|message|msg|textPayload)": ?("(?:[^"\\]|\\.)*")')
 _WHOLE_FRAME = re.compile(r"\s*\S+ \(\S+\)\s*$")
 _ENDS_IN_A_FUNCTION = re.compile(r'", ?line ?\d+,? ?in ?\S+$')
-_WATCHDOG = re.compile(r"ProcessGroupNCCL\.|\[Rank|WorkNCCL")
+_WATCHDOG = re.compile(r"ProcessGroupNCCL\.|\[Rank \d+\] Watchdog|\[PG |WorkNCCL")
+_WORTH_MENDING = re.compile(rf'{_WATCHDOG.pattern}|^\s*(?:File "|#\d+\s|\S+ \(\S*$)')
+_BOX_EDGES = ("\u2502", "\u256e", "\u256f")
+_DIGITS = re.compile(r"\d+")
 
 
 class Line(NamedTuple):
     number: int
     speaker: Speaker
     text: str
+    prefix: str = ""  # what was cut from its start, which may hold a time stamp
 
 
 def spaced(pattern: str, flags: int = 0) -> re.Pattern[str]:
@@ -78,17 +83,25 @@ def _is_cut_off(text: str) -> bool:
     return not text.rstrip().endswith(".") and _WATCHDOG.search(text) is not None
 
 
-class Unwrapper:
-    """Joins a line to the one before if that one was full or breaks off, and this one begins nothing new.
+def _reach_the_edge(numbered: list[tuple[int, str]], width: int) -> bool:
+    """Whether the text was wrapped. Any text has a longest line, but only wrapping cuts several off at that width."""
+    full = [
+        raw
+        for (_, raw), (_, following) in pairwise(numbered[-2000:])
+        if len(raw.rstrip("\r")) + len(following.partition(" ")[0]) >= width - 2
+    ]
+    return any(map(_is_cut_off, full)) or len({_DIGITS.sub("", raw) for raw in full}) > 2
 
-    Readers search within a line, so a needless join costs little, whereas a missed one loses a message.
-    """
+
+class Unwrapper:
+    """Joins a line to the one before if that one was full or breaks off, and this one begins nothing new."""
 
     def __init__(self) -> None:
         self._raw = self._last_raw = ""
         self._line: Line | None = None
         self._last_number = 0
         self._width = 0
+        self._is_wrapped = False
         self._leads = Leads()
 
     def feed(self, numbered: list[tuple[int, str]]) -> Iterator[Line]:
@@ -99,6 +112,7 @@ class Unwrapper:
             part = _dedented(numbered[start:end])
             widths = (len(raw.rstrip("\r")) for _, raw in part)
             self._width = max(0 if start else self._width, max(widths, default=0))
+            self._is_wrapped = 30 <= self._width <= _WIDEST_TERMINAL and _reach_the_edge(part, self._width)
             yield from self._join(part)
 
     def _join(self, numbered: list[tuple[int, str]]) -> Iterator[Line]:
@@ -109,12 +123,13 @@ class Unwrapper:
                     piece = raw[start : start + LONGEST_MESSAGE]
                     cleaned = _clean(piece)
                     speaker, text = self._leads.split(cleaned)
-                    line = Line(number, speaker if inherited is NOBODY else speaker.over(inherited), text)
+                    speaker = speaker if inherited is NOBODY else speaker.over(inherited)
+                    line = Line(number, speaker, text, cleaned[: len(cleaned) - len(text)])
                     inherited = line.speaker._replace(rank=None) if "\r" in physical else NOBODY
                     if self._line and self._continues(self._line, line, prefixed=len(text) < len(cleaned)):
                         more = text if len(text) < len(cleaned) else piece
                         self._raw += more.lstrip() if more.startswith(_INDENTED) else more
-                        self._line = Line(self._line.number, *self._leads.split(_clean(self._raw)))
+                        self._line = Line(self._line.number, *self._leads.split(_clean(self._raw)), self._line.prefix)
                     else:
                         yield from self.flush()
                         self._raw, self._line = piece, line
@@ -134,10 +149,11 @@ class Unwrapper:
             return False
         if line.text.startswith(_INDENTED) and _WATCHDOG.search(before.text) and _is_cut_off(before.text):
             return not _STARTS_A_RECORD.match(self._leads.split(line.text.lstrip())[1]) and "what()" not in line.text
-        if line.text.startswith(_INDENTED) or _STARTS_A_RECORD.match(line.text):
-            # gdb wraps its own frames, and indents the rest.
-            return before.text.lstrip().startswith("#") and line.text.lstrip().startswith(("at ", "from "))
-        if _is_cut_off(before.text):
+        if before.text.lstrip().startswith("#") and line.text.lstrip().startswith(("at ", "from ")):
+            return True  # gdb wraps its own frames
+        if line.text.startswith(_INDENTED) or _STARTS_A_RECORD.match(line.text) or before.text.endswith(_BOX_EDGES):
+            return False
+        if _is_cut_off(before.text) and (self._is_wrapped or _WORTH_MENDING.search(before.text)):
             return True
         if _ENDS_IN_A_FUNCTION.search(before.text):
             return re.fullmatch(r"\w*>?", line.text) is not None and len(self._last_raw) == self._width
@@ -145,7 +161,7 @@ class Unwrapper:
             return False
         next_word = line.text.partition(" ")[0]
         slack = 24 if prefixed else 0  # prefixes added after the wrapping differ in length
-        return 30 <= self._width <= _WIDEST_TERMINAL and len(self._last_raw) + len(next_word) + slack >= self._width
+        return self._is_wrapped and len(self._last_raw) + len(next_word) + slack >= self._width
 
 
 def _unglued(line: Line) -> Iterator[Line]:

@@ -3,17 +3,13 @@
 import re
 from typing import NamedTuple
 
-from unstall.diagnose.evidence import Sign
+from unstall.diagnose.causes import LOCAL_TO_NCCL
+from unstall.diagnose.evidence import Event, Sign
 from unstall.diagnose.readers.lines import Line, spaced
 from unstall.diagnose.readers.notebook import Notebook
 from unstall.diagnose.readers.prefixes import NOBODY, Speaker
+from unstall.diagnose.readers.progress import PREPROCESSING
 
-PROGRESS = re.compile(
-    r"\d{1,12}/\d{1,12} \[\d"
-    r"|\b(?:global_)?(?:[Ss]tep|[Ii]ter(?:ation)?)[\s=:]{1,12}\d{1,12}(?=.{0,300}?(?:[Ll]oss|time|timing))"
-    r"|\{'loss': '?[\d.]{1,12}"
-    r"|\b[Ee]poch[\s=:\[]{1,3}\d{1,9}(?![^|]{0,12}%\|)[\w\s:/\[\]|,=-]{1,60}[Ll]oss[\s=:]{1,3}[\d.]+"
-)
 TIMED_OUT = spaced(
     r"Timed out waiting \d+ms|Socket Timeout|Timed out initializing process group|wait timeout after"
     r"|waiting for clients|Application timeout caused|failed to pass monitoredBarrier|Timeout at collective"
@@ -41,7 +37,13 @@ _STOP = r"(?:SIG(?:TERM|USR[12])|signal:? 1[025]\b|(?:preemption|termination) si
 _SAYS_FINISHED = spaced(
     r"(?<![\w'\"])(?:[Tt]raining (?:is |has )?(?:completed?|finished)|[Ff]inished training)(?![\w:=])"
 )
-_EXIT_ZERO = spaced(r"(?:[Jj]ob|[Tt]raining)\b.{0,60}exit(?:ed with)? (?:code|status)[\s:=]{0,3}0\b")
+# A batch script prints these whatever failed before, so they count only in a log with no sign of trouble.
+_CLEAN_EXIT = spaced(
+    r"(?i)(?:job|training)\b.{0,60}exit(?:ed with)? (?:code|status)[\s:=]{0,3}0\b|exits successfully"
+    r"|(?:job|script|run|training|tuning|evaluation|experiments?) (?:has )?(?:finished|completed|ended|done)\b"
+    r"|^successfully completed\.|^end time:|wandb: find logs at|training time:? \d+:\d\d:\d\d"
+)
+_JOINED = spaced(r"All distributed processes registered|to perform barrier as|Init COMPLETE|is connected to \d+ peer")
 # A person's sentence about the end of training, or a program's about a part of it, does not report that end.
 _QUALIFIED = re.compile(
     r"(?i)\b(?:once|after|when|until|before|if|never|not|will|should|but|however|my|our|we|hangs?|stuck|echo)\b|\?"
@@ -70,6 +72,25 @@ _MESSAGES = [
     ),
     _means(Sign.TRANSFER_ERROR, "net/ib", r"NET/IB\w? : Got completion"),  # as torch quotes it, after "Last error:"
     _means(Sign.ERROR, "cuda", r"(?:terminated with exception|what\(\)): CUDA error:(?! invalid device ordinal)"),
+    _means(Sign.ERROR, "what()", r"what\(\): (?:std::bad_alloc|CUDA out of memory|CUDA driver error)"),
+    _Message(Sign.ERROR, "", re.compile(LOCAL_TO_NCCL)),
+    _means(
+        Sign.ERROR,
+        "error",
+        r"^\S+(?: \w+)?: error: (?:unrecognized arguments|the following arguments|argument \S+:|ambiguous option)",
+        r"error: (?:execve\(\):|Unable to create step|Unable to allocate resources|Exceeded job memory limit)",
+    ),
+    _means(Sign.ERROR, "python", r"python[\d.]*: (?:can't open file|No module named)"),
+    _means(Sign.ERROR, "", r"^(?:There are not enough slots|TERM_MEMLIMIT|Could not override ')"),
+    # As a shell reports the death of a command.
+    _means(Sign.ERROR, "", r"^(?:\S+: line \d+: \d+ )?(?:Killed|Segmentation fault|Bus error)(?:\s\s| \(core| $)"),
+    _means(Sign.NO_RENDEZVOUS, "rendezvous", r"^[\w.]*Rendezvous(?:Timeout|Connection)Error\b"),
+    _means(
+        Sign.NO_RENDEZVOUS,
+        "",
+        r"(?:Error: |^\[E.{0,60})The client socket has (?:timed out after|failed to connect to any)",
+        r"Error: The server socket has failed to listen|Error: connect\(\) timed out|Error: Address already in use",
+    ),
     _means(Sign.ERROR, "fatal", r"Fatal Python error: (?:Segmentation fault|Bus error|Illegal|Floating)"),
     _means(Sign.ERROR, "signal", r"Caught signal (?:11|7|4) \(|Signal: (?:Segmentation fault|Bus error)"),
     _means(
@@ -92,6 +113,7 @@ _MESSAGES = [
         r"[\w\s-]{0,50}ind(?:ex|ices)",
         r"could not find index map",
     ),
+    _Message(Sign.BEGAN_INDEX_BUILD, "[", re.compile(rf"^(?!.*100%)(?=.*\d(?: examples)? \[\d).*(?:{PREPROCESSING})")),
     _means(Sign.BEGAN_CHECKPOINT, "ing", r"(?i)(?:saving|writing) (?:\w{1,12}\s){0,2}checkpoint|saving model to"),
     _means(
         Sign.FINISHED,
@@ -99,7 +121,6 @@ _MESSAGES = [
         r"Trainer\.fit`? stopped|after training is done|'train_runtime'|worker group successfully finished",
     ),
     _Message(Sign.FINISHED, "training", _SAYS_FINISHED),
-    _Message(Sign.FINISHED, "exit", _EXIT_ZERO),
     _means(
         Sign.LINES_MISSING,
         "",
@@ -112,7 +133,7 @@ _DONE = {
     Sign.BEGAN_INDEX_BUILD: spaced(
         r"(?i)time to build and save (?:shuffle-idx|samples)|done building.{0,30}index|finished creating \w+ datasets"
         r"|load(?:ing|ed)?[\w\s-]{0,50}(?:ind(?:ex|ices)|mapping)|after dataloaders are built"
-        r"|finished building|total number of epochs"
+        r"|finished building|total number of epochs|100%\||Generating \w+ split: \d+ examples"
     ),
     Sign.BEGAN_CHECKPOINT: spaced(r"(?i)saved (?:\w{1,12} )?checkpoint|checkpoint.{0,300}(?:saved|written|finalized)"),
 }
@@ -148,14 +169,16 @@ def announced_rank(line: Line) -> tuple[int, int] | None:
 
 def read_message(line: Line, notes: Notebook) -> None:
     text, lower = line.text, line.text.lower()
-    if step := PROGRESS.search(text):
-        notes.step(step[0])
+    if _JOINED.search(text):
+        notes.ranks_have_met(notes.source(line))
+    if _CLEAN_EXIT.search(text) and not _QUALIFIED.search(text):
+        notes.replace(NOBODY, Event(Sign.CLEAN_EXIT, notes.source(line)))
     for sign, word, pattern, signature in _MESSAGES:
         if word in lower and (match := pattern.search(text)) and not _is_routine(line, match, sign, notes):
             speaker = NOBODY if sign is Sign.LINES_MISSING else _speaker(line, sign)
             notes.event(speaker, sign, notes.source(line), signature or text.strip())
     for sign, pattern in _DONE.items():
-        if notes.awaits(sign) and pattern.search(text):
+        if notes.awaits(sign) and pattern.search(text) and not notes.stands(Sign.TIMED_OUT):
             notes.withdraw(sign)
     for name, (word, pattern) in _SETTINGS.items():
         if word in lower and (match := pattern.search(text)):
@@ -170,9 +193,7 @@ def read_message(line: Line, notes: Notebook) -> None:
 def _is_routine(line: Line, match: re.Match[str], sign: Sign, notes: Notebook) -> bool:
     text = line.text
     if match.re is _SAYS_FINISHED:  # right after a failure, it is a batch script's next command
-        return notes.has_just_failed(line.number - _NEARBY_LINES) or bool(_QUALIFIED.search(text))
-    if match.re is _EXIT_ZERO:  # a batch script's status is that of its last command, whatever failed before
-        return notes.has_just_failed() or bool(_QUALIFIED.search(text))
+        return notes.has_failed_since(line.number - _NEARBY_LINES) or bool(_QUALIFIED.search(text))
     is_information = text.rfind("NCCL INFO", 0, match.end()) > text.rfind("NCCL WARN", 0, match.end())
     # The store warns of a timeout each time that it retries.
     return is_information or (sign is Sign.TIMED_OUT and bool(re.match(r"\s*\[W(?!.*WorkNCCL)", text)))

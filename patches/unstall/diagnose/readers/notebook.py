@@ -13,6 +13,7 @@ _LONGEST_QUOTE = 400
 _MOST_PER_SPEAKER = 16
 _MOST_SPEAKERS = 100_000
 _STEPS_THAT_SHOW_RECOVERY = 2  # one may be a progress bar's last redraw
+_LAST_LINES = 40
 _COUNT = re.compile(r"(\d+)/(\d+) \[|(?:[Ss]tep|[Ii]ter(?:ation)?)[\s=:]+(\d+)")
 
 
@@ -23,6 +24,7 @@ class Notebook:
         self.job = Evidence()
         self.processes: dict[Speaker, Process] = defaultdict(Process)
         self.steps_logged = 0
+        self.last_line = 0
         self._last_step = ""
         self._count = 0
         self._in_new_work = False  # a count began after training's end, and has not reached its own
@@ -34,13 +36,17 @@ class Notebook:
     def source(self, line: Line) -> Source:
         return Source(self.file, line.number, line.text.strip()[:_LONGEST_QUOTE])
 
-    def step(self, marker: str) -> None:
-        self.steps_logged += marker != self._last_step
+    def step(self, marker: str) -> bool:
+        """Return whether the step is new, and no progress bar that was only drawn again."""
+        if marker == self._last_step:
+            return False
+        self.steps_logged += 1
         self._last_step = marker
         if count := _COUNT.match(marker.removeprefix("global_")):
             before, self._count = self._count, int(count[1] or count[3])
             began = self._in_new_work or (self._count < before and self.awaits(Sign.FINISHED))
             self._in_new_work = began and not (count[1] and count[1] == count[2])
+        return True
 
     def event(self, speaker: Speaker, sign: Sign, source: Source, detail: str = "", number: int = 0) -> None:
         """Keeps the first of each sign, unless the job went on after it."""
@@ -50,7 +56,7 @@ class Notebook:
             return  # ranks never exit at quite the same time
         key = (speaker, sign, detail if sign is Sign.SIGNATURE else "")
         known = self._events.get(key)
-        if (known is None and len(self._events) < 4 * _MOST_SPEAKERS) or (known and self._outlived(known[1])):
+        if (known is None and len(self._events) < 4 * _MOST_SPEAKERS) or (known and not self._stands(key)):
             self._events[key] = (Event(sign, source, detail[:_LONGEST_QUOTE], number), self.steps_logged)
             self._keys[sign].add(key)
         if sign is Sign.FINISHED:
@@ -58,15 +64,47 @@ class Notebook:
             self._timer_dumps.clear()
             self.withdraw(Sign.TIMED_OUT)  # the job survived it
 
+    def first(self, speaker: Speaker, sign: Sign) -> Event | None:
+        known = self._events.get((speaker, sign, ""))
+        return known[0] if known else None
+
+    def replace(self, speaker: Speaker, event: Event) -> None:
+        self._events[speaker, event.sign, ""] = (event, self.steps_logged)
+        self._keys[event.sign].add((speaker, event.sign, ""))
+
+    def doubtful_error(self, speaker: Speaker, source: Source, detail: str) -> None:
+        """For an error that may have been handled. It counts only if the process is seen to die."""
+        key = (speaker, Sign.ERROR, "")
+        if not (key in self._events and self._stands(key)) and len(self._events) < 4 * _MOST_SPEAKERS:
+            self.replace(speaker, Event(Sign.ERROR, source, detail[:_LONGEST_QUOTE], outlived=True))
+
+    def ranks_have_met(self, source: Source) -> None:
+        """No rank had died before this, so the errors so far that have no rank were other programs'."""
+        if not self.awaits(Sign.JOINED) and not self.awaits(Sign.EXITED):
+            for key in self._keys[Sign.ERROR]:
+                if key[0].rank is None:
+                    self.replace(key[0], replace(self._events[key][0], outlived=True))
+        self.event(NOBODY, Sign.JOINED, source)
+
+    def speakers(self) -> set[Speaker]:
+        return {*self.processes, *(key[0] for key in self._events)}
+
     def job_event(self, sign: Sign, source: Source, detail: str = "") -> None:
         """For a line about some other process, which must not be put down to the rank whose file this is."""
         if not any(event.sign is sign for event in self.job.events):
             self.job.events.append(Event(sign, source, detail))
 
-    def has_just_failed(self, since_line: int = 0) -> bool:
+    def has_failed_since(self, line: int) -> bool:
         failures = (key for sign in (Sign.ERROR, Sign.TIMED_OUT, Sign.PEER_LOST) for key in self._keys[sign])
-        found = (self._events[key] for key in islice(failures, 100))
-        return any(event.source.line >= since_line and not self._outlived(steps) for event, steps in found)
+        return any(self._events[key][0].source.line >= line and self._stands(key) for key in islice(failures, 100))
+
+    def stands(self, *signs: Sign) -> bool:
+        """Whether one of these happened, and the job did not go on after it."""
+        return any(self._stands(key) for sign in signs for key in self._keys[sign])
+
+    def _stands(self, key: tuple[Speaker, Sign, str]) -> bool:
+        event, steps = self._events[key]
+        return not (event.outlived or self._outlived(steps))
 
     def awaits(self, sign: Sign) -> bool:
         return bool(self._keys[sign])
@@ -101,12 +139,17 @@ class Notebook:
         self.job.events.append(Event(Sign.LINES_MISSING, Source(self.file)))
 
     def shows_trouble(self) -> bool:
-        failed = any(self._keys[sign] for sign in (Sign.TIMED_OUT, Sign.ABORTED, Sign.ERROR, Sign.EXITED))
+        failed = self.stands(Sign.ERROR, Sign.VERDICT, Sign.NO_RENDEZVOUS) or any(
+            self._keys[sign] for sign in (Sign.TIMED_OUT, Sign.ABORTED, Sign.EXITED)
+        )
         return failed or any(process.stacks or process.collectives for process in self.processes.values())
 
     def close(self) -> None:
         if self._in_new_work:
             self.withdraw(Sign.FINISHED)
+        clean_exit = self.first(NOBODY, Sign.CLEAN_EXIT)
+        if clean_exit and clean_exit.source.line < self.last_line - _LAST_LINES:
+            self.withdraw(Sign.CLEAN_EXIT)
         for speaker, stack, steps in self._timer_dumps:
             if not self._outlived(steps):
                 self.stack(speaker, stack)

@@ -26,7 +26,7 @@ _PREFIX = re.compile(
     r"| {0,6}(?P<task>\d{1,7}):(?: |$)"
     r"|\s*\[(?:[\w@.-]{1,60},)?(?P<mpi>\d{1,7})\] ?<std(?:out|err)>: ?"
     r"|\s*\[(?:default|trainer|worker)(?P<local_rank>\d{1,3})\]:"
-    r"|\s*\([A-Za-z_][\w.:]{0,60}?(?: rank=(?P<worker>\d{1,7}))? ?pid=(?P<pid>\d{1,9})"
+    r"|\s*\((?:[A-Za-z_][\w.:]{0,60}?)?(?:(?: rank=|(?<=Worker)[_ ]TP)(?P<worker>\d{1,7}))? ?pid=(?P<pid>\d{1,9})"
     r"(?:, ?ip=(?P<ip>[\w.:]{1,45}))?\) ?"
     r"|\s*\[pod/(?P<pod>[\w.-]{1,253})/[\w.-]{1,63}\] ?"
     rf"|{_NOT_HOSTS}(?P<host>(?=[a-z.-]{{0,63}}\d)(?:[a-z][a-z\d.-]{{1,62}}|\d{{1,3}}(?:\.\d{{1,3}}){{3}})):(?: |$)"

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from itertools import compress
 
 from unstall.diagnose.readers.cues import ESSENTIAL, OTHERS, cues_in
-from unstall.diagnose.readers.messages import PROGRESS
+from unstall.diagnose.readers.progress import PROGRESS
 
 READ_IN_FULL_BYTES = 2 << 20
 _NEIGHBOURS = 3  # lines kept on each side: the rest of a wrapped line, a dump's title

@@ -16,7 +16,7 @@ from unstall.diagnose.readers.dumps import note_threads
 from unstall.diagnose.readers.flight_recorder import read_flight_recorder
 from unstall.diagnose.readers.notebook import Notebook
 from unstall.diagnose.readers.prefixes import Speaker, speaker_of_file
-from unstall.diagnose.readers.threads import Thread, frame_at
+from unstall.diagnose.readers.threads import Thread, frame_at, py_spy_state
 from unstall.frames.capture import MOST_FRAMES
 
 LARGEST_BYTES = 64 << 20
@@ -101,7 +101,7 @@ def _read_json(file: str, documents: list[Any]) -> Notebook:
     for index, document in enumerate(documents):
         threads: dict[int, list[Thread]] = {}
         for thread in document:
-            state = "idle" if not thread["active"] else "active+gil" if thread["owns_gil"] else "active"
+            state = py_spy_state(thread["active"], thread["owns_gil"])
             frames = [_py_spy_frame(frame) for frame in thread["frames"][:MOST_FRAMES]]
             found = Thread(Source(file), str(thread["thread_name"] or "unnamed"), state, frames)
             threads.setdefault(int(thread["pid"]), []).append(found)
@@ -111,7 +111,4 @@ def _read_json(file: str, documents: list[Any]) -> Notebook:
 
 
 def _py_spy_frame(frame: dict[str, Any]) -> Frame:
-    name = str(frame["name"])
-    return frame_at(
-        "??" if name.startswith("0x") else name, str(frame["short_filename"] or frame["filename"]), frame["line"]
-    )
+    return frame_at(str(frame["name"]), str(frame["short_filename"] or frame["filename"]), frame["line"])

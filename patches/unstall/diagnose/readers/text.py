@@ -1,74 +1,144 @@
-"""Runs every reader of text over one file."""
+"""Splits one file into the runs of a job, and runs every reader of text over them."""
 
 from collections.abc import Iterable, Iterator
 
+from unstall.diagnose import frameworks
 from unstall.diagnose.evidence import Sign
 from unstall.diagnose.inputs import LONGEST_LINE
 from unstall.diagnose.readers.dumps import DumpReader
+from unstall.diagnose.readers.endings import BY_THE_SCHEDULER, read_ending
 from unstall.diagnose.readers.launchers import LauncherReader
-from unstall.diagnose.readers.lines import Line, Unwrapper
+from unstall.diagnose.readers.lines import Line, Unwrapper, spaced
 from unstall.diagnose.readers.messages import announced_rank, read_message
 from unstall.diagnose.readers.notebook import Notebook
-from unstall.diagnose.readers.prefixes import NOBODY, speaker_of_file
+from unstall.diagnose.readers.own_verdict import OwnVerdictReader
+from unstall.diagnose.readers.prefixes import NOBODY, Speaker, speaker_of_file
+from unstall.diagnose.readers.progress import ProgressReader
 from unstall.diagnose.readers.sieve import Sieve
 from unstall.diagnose.readers.tracebacks import TracebackReader
 from unstall.diagnose.readers.watchdog import WatchdogReader
 
+# The first words of torchrun, DeepSpeed, Accelerate, Ray and nohup.
+_LAUNCHER_STARTS = spaced(
+    r"Setting OMP_NUM_THREADS environment|Starting elastic_operator|will restart worker group"
+    r"|runner\.py:\d+:main\] cmd =|were not passed to `accelerate|Started a local Ray|^nohup: ignoring input"
+)
+# Every rank may print these, so one rank's can follow another's failure in the same run.
+_PROGRAM_STARTS = spaced(r"^usage: \S+ \[|^using world size: \d")
+_STEPS_OF_A_NEW_RUN = 3  # peers can log a step or two after one node's launcher has given up
+
 
 class _Run:
-    """One attempt of the job. A requeued or restarted job appends the next to the same file."""
+    """One attempt of the job. A requeued, restarted or repeated job appends the next to the same file."""
 
-    def __init__(self, file: str) -> None:
+    def __init__(self, file: str, is_inferred: bool = False) -> None:
         self.notes = Notebook(file, speaker_of_file(file))
-        self.started: set[int] = set()
+        self._is_inferred = is_inferred  # only steps show that it began, and they may be output that was flushed late
+        self._started: set[int] = set()
+        self._launchers: set[Speaker] = set()
+        self._steps_at_end: int | None = None
         self._host = ""
+        self._own_verdict = OwnVerdictReader(self.notes)
         self._dumps = DumpReader(self.notes)
         self._tracebacks = TracebackReader(self.notes)
         self._watchdog = WatchdogReader(self.notes)
         self._launcher = LauncherReader(self.notes)
+        self._progress = ProgressReader(self.notes)
+
+    def successor(self, line: Line) -> "_Run | None":
+        """Return the next run, if this line belongs to one."""
+        notes, start = self.notes, announced_rank(line)
+        has_run = bool(notes.steps_logged or notes.awaits(Sign.FINISHED) or self._steps_at_end is not None)
+        if start:
+            is_new = (has_run or notes.shows_trouble()) if start[0] in self._started else self._steps_at_end is not None
+            is_new = is_new and (start[0] in self._started or not self._started)
+        elif _LAUNCHER_STARTS.search(line.text):
+            is_another_node = bool(self._launchers) and line.speaker not in self._launchers
+            is_new = (has_run or notes.shows_trouble()) and not is_another_node
+        else:
+            is_new = line.speaker.rank in self._launcher.exited_ranks or bool(
+                has_run and _PROGRAM_STARTS.match(line.text) and (notes.steps_logged or notes.awaits(Sign.FINISHED))
+            )
+        steps_since = 0 if self._steps_at_end is None else notes.steps_logged - self._steps_at_end
+        if not is_new and steps_since < _STEPS_OF_A_NEW_RUN:
+            return None
+        run = _Run(notes.file, is_inferred=not is_new)
+        run.notes.job.settings |= notes.job.settings
+        return run
 
     def read(self, line: Line) -> None:
+        notes = self.notes
         if (host := line.speaker.host) and host != self._host:
             if self._host:
-                self.notes.job.settings["several_hosts"] = "1"
+                notes.job.settings["several_hosts"] = "1"
             self._host = host
-        if self._dumps.read(line) or self._tracebacks.read(line):
-            return
+        if start := announced_rank(line):
+            self._started.add(start[0])
+            notes.job.world_size = start[1]
+            notes.event(line.speaker._replace(rank=start[0]), Sign.STARTED, notes.source(line))
+        if not (self._own_verdict.read(line) or self._dumps.read(line)):
+            notes.job.settings |= frameworks.settings_for(line.text)
+            if not self._tracebacks.read(line):
+                self._read_messages(line)
+        self._progress.count(line)
+        notes.last_line = line.number
+
+    def _read_messages(self, line: Line) -> None:
+        notes = self.notes
+        if _LAUNCHER_STARTS.search(line.text):
+            self._launchers.add(line.speaker)
         self._watchdog.read(line)
         self._launcher.read(line)
-        read_message(line, self.notes)
+        read_ending(line, notes, self._progress)
+        self._progress.read(line)
+        read_message(line, notes)
+        if self._steps_at_end is None and (notes.awaits(Sign.EXITED) or notes.awaits(Sign.CANCELLED)):
+            self._steps_at_end = notes.steps_logged
 
-    def close(self) -> Notebook:
+    def is_of_the_job(self) -> bool:
+        """False for the output of the commands that a batch script runs before the launch."""
+        has_ranks = any(speaker._replace(dump="") != NOBODY for speaker in self.notes.speakers())
+        return bool(self._launchers or self.notes.steps_logged or has_ranks or self.notes.awaits(Sign.EXITED))
+
+    def has_an_ending(self) -> bool:
+        notes, cancelled = self.notes, self.notes.first(NOBODY, Sign.CANCELLED)
+        if self._is_inferred:
+            by_the_scheduler = cancelled is not None and cancelled.detail in BY_THE_SCHEDULER
+            return by_the_scheduler or notes.stands(Sign.FINISHED, Sign.ERROR, Sign.TIMED_OUT, Sign.VERDICT)
+        return bool(cancelled) or notes.shows_trouble() or notes.stands(Sign.FINISHED, Sign.CLEAN_EXIT)
+
+    def close(self) -> None:
         self._dumps.close()
-        return self.notes
+        self._progress.close()
 
 
 def read_text(file: str, blocks: Iterable[bytes], sieve: Sieve) -> Notebook:
-    """Returns the notes on the last run that shows trouble, or else on the last run."""
-    run, runs = _Run(file), 1
-    troubled: Notebook | None = None
+    """Return the notes on the last run that came to an end, good or bad, or else on the last run."""
+    run, runs, first_line = _Run(file), 1, 1
+    failed: Notebook | None = None
+    failed_from = 0
     stalls: list[frozenset[tuple[int, str]]] = []
     for line in _lines(blocks, sieve):
-        if start := announced_rank(line):
-            rank, world_size = start
-            if rank in run.started and (run.notes.steps_logged or run.notes.shows_trouble()):
-                if run.close().shows_trouble():
-                    troubled = run.notes
-                    stalls = [*stalls[-1:], _stalled_at(troubled)]
-                settings = run.notes.job.settings
-                run, runs = _Run(file), runs + 1
-                run.notes.job.settings |= settings
-            run.started.add(rank)
-            run.notes.job.world_size = world_size
-            run.notes.event(line.speaker._replace(rank=rank), Sign.STARTED, run.notes.source(line))
+        if successor := run.successor(line):
+            run.close()
+            runs += run.is_of_the_job()
+            if run.is_of_the_job() and run.has_an_ending():
+                went_wrong = run.notes.shows_trouble() or run.notes.awaits(Sign.CANCELLED)
+                failed, failed_from = run.notes if went_wrong else None, first_line
+                stalls = [*stalls[-1:], _stalled_at(run.notes)]
+            run, first_line = successor, line.number
         run.read(line)
-    notes = run.close()
-    if troubled and not notes.shows_trouble():
-        notes = troubled
-        notes.job.notes.append(f"The last run in {file} shows no trouble. This is about an earlier one.")
+    run.close()
+    notes = run.notes
+    if failed and not run.has_an_ending():
+        notes = failed
+        notes.job.notes.append(
+            f"The last run in {file} shows no ending. This is about an earlier one, from line {failed_from}."
+        )
     elif runs > 1:
         stalls.append(_stalled_at(notes))
-        notes.job.notes.append(f"{file} holds {runs} runs of the job. This is about the last.")
+        earlier = f" The run from line {failed_from} ended early." if failed else ""
+        notes.job.notes.append(f"{file} holds {runs} runs. This is about the last, from line {first_line}.{earlier}")
     if len(stalls) > 1 and stalls[-1] & stalls[-2]:
         source = next(c.source for process in notes.processes.values() for c in process.collectives)
         notes.event(NOBODY, Sign.SIGNATURE, source, "same_place_every_run")

@@ -22,6 +22,9 @@ _LAUNCHERS = (
     "deepspeed/launcher/runner.py",
     "accelerate/commands/launch.py",
 )
+_HELPER_PROGRAMS = re.compile(
+    r"(?:^|/)bin/(?:wandb|pip[\d.]*|conda|mamba|tensorboard|hf|huggingface-cli|jupyter[\w-]*|mlflow|aws|gsutil|gpustat)$"
+)
 _STARTS_A_RANK = {"_wrap", "_wrapping_function"}
 
 
@@ -48,8 +51,12 @@ class Thread:
 @lru_cache(maxsize=1 << 14)
 def frame_at(function: str, file: str, line: str | int | None) -> Frame:
     """One object for equal frames, with py-spy's `Queue.get` cut to the `get` that other tools print."""
-    frame = Frame(function.strip()[:160], printed_path(file), int(line or 0))
+    frame = Frame("??" if function.startswith("0x") else function.strip()[:160], printed_path(file), int(line or 0))
     return frame._replace(function=frame.function.rpartition(".")[2]) if frame.is_python else frame
+
+
+def py_spy_state(is_active: bool, owns_gil: bool) -> str:
+    return "idle" if not is_active else "active+gil" if owns_gil else "active"
 
 
 def is_launcher(frames: tuple[Frame, ...]) -> bool:
@@ -58,6 +65,11 @@ def is_launcher(frames: tuple[Frame, ...]) -> bool:
         or (frame.function == "join" and frame.file.endswith("multiprocessing/spawn.py"))
         for frame in frames
     )
+
+
+def is_helper(frames: tuple[Frame, ...]) -> bool:
+    """A tool that a batch script runs beside the job, or a service that a library starts."""
+    return any(_HELPER_PROGRAMS.search(frame.file) or "wandb/__main__" in frame.file for frame in frames[-4:])
 
 
 def is_no_rank(frames: tuple[Frame, ...]) -> bool:

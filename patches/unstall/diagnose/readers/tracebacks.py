@@ -3,21 +3,29 @@
 import re
 from dataclasses import dataclass, field
 
-from unstall.diagnose.evidence import Frame, Sign, Source, Stack
+from unstall.diagnose.evidence import Event, Frame, Sign, Source, Stack
 from unstall.diagnose.readers.lines import Line, spaced
 from unstall.diagnose.readers.messages import PEER_LOST, TIMED_OUT
 from unstall.diagnose.readers.notebook import Notebook
 from unstall.diagnose.readers.prefixes import Speaker
-from unstall.diagnose.readers.threads import frame_at, is_launcher
+from unstall.diagnose.readers.threads import frame_at, is_helper, is_launcher
 from unstall.frames.capture import MOST_FRAMES
 
 _HEADER = spaced(r"Traceback \(most recent call last\)")
 _FRAME = spaced(r'File "([^"]{1,500})", line (\d{1,9}), in (\S{1,200})')
+_RICH_FRAME = re.compile(r"\u2502 (\S{1,500}):(\d{1,9}) in (\S{0,200}?) *\u2502")
+_RICH_EDGES = ("\u2502", "\u2570")
+# Processes that share a terminal write their markers and their exceptions' names over each other.
+_MARKERS = re.compile(r"[\^~]+")
+_REPEATED = re.compile(r"^([\w.]{1,80}?(?:Error|Exception))\1+|(?<=: )(?:: ?)+")
+_LOGGED = re.compile(r"\b(?:ERROR|WARNING)\b")
 _EXCEPTION = re.compile(
     r"\s*((?:\w{1,60}\.){0,12}(?:[A-Z]\w{0,60})?(?:Error|Exception|Interrupt|Exit|StopIteration))(?::\s*(.*)|\s*$)"
 )
 _ANY_EXCEPTION = re.compile(r"((?:\w{1,60}\.){0,12}[A-Z]\w{0,60})(?::\s(.*)|$)")
-_HARMLESS = spaced(r"Exception ignored|--- Logging error|Exception in thread|Error in atexit")
+_HARMLESS = spaced(
+    r"Exception ignored|--- Logging error|Exception in thread|Error in atexit|(?:[Ff]or example|e\.g\.):$"
+)
 _OUR_TITLE = spaced(r"unstall: rank (\d{1,7}) raised at step \d{1,12}:")
 _ENDED_FROM_OUTSIDE = spaced(
     r"KeyboardInterrupt|SignalException|SIGTERMException|SystemExit|killed by signal: (?:Terminated|Aborted|Hangup)"
@@ -32,7 +40,7 @@ _FROM_COMMUNICATION = spaced(
 # A rank that takes another collective's bytes for a pickle, or for its length, is a victim of a mismatch.
 _GARBLED = spaced(r"more than 1EB|UnpicklingError|EOFError|Storage size calculation overflowed|negative dimension")
 _PASSES_OBJECTS = {"broadcast_object_list", "all_gather_object", "gather_object", "scatter_object_list"}
-_FATAL_ALONE = spaced(r"CUDA (?:out of memory|error)|OutOfMemoryError|DataLoader (?:worker|timed out)")
+_FATAL_ALONE = spaced(r"CUDA (?:out of memory|error)|OutOfMemoryError|DataLoader (?:worker|timed out)|^SyntaxError")
 
 
 @dataclass
@@ -43,6 +51,8 @@ class _Open:
     frames: list[Frame] = field(default_factory=list)
     statement: str = ""
     lines_since_frame: int = 0
+    is_logged: bool = False  # a logger's message comes just before it
+    is_boxed: bool = False  # Rich drew it
 
 
 class TracebackReader:
@@ -51,6 +61,8 @@ class TracebackReader:
         self._open: dict[Speaker, _Open] = {}
         self._excused_at: dict[Speaker, int] = {}
         self._titled: dict[int, int] = {}  # the rank that we named for the traceback that starts at a line
+        self._logged_at = -9
+        self._unfinished: tuple[Speaker, int] | None = None  # an error whose message may be on the next line
 
     def read(self, line: Line) -> bool:
         """Returns whether the line is code that the traceback quotes, which must not be taken for a message."""
@@ -59,21 +71,30 @@ class TracebackReader:
             self._excused_at[speaker] = line.number
         if "unstall" in text and (title := _OUR_TITLE.search(text)):
             self._titled = {line.number + 1: int(title[1])}
-        frame = _FRAME.search(text) if "File" in text else None
+        frame = _FRAME.search(text) if "File" in text else _RICH_FRAME.match(text)
         if ("Traceback" in text and _HEADER.search(text)) or (frame and speaker not in self._open):
             harmless = line.number - self._excused_at.pop(speaker, -9) <= 2
             self._open[speaker] = _Open(self._notes.source(line), harmless, self._titled.get(line.number))
+            self._open[speaker].is_logged = line.number - self._logged_at <= 1
+        elif _LOGGED.search(text):
+            self._logged_at = line.number
         current = self._open.get(speaker)
+        if current and text.startswith(_RICH_EDGES) and not frame:
+            current.is_boxed = True
+            return True
         if current and frame:
             current.frames.append(frame_at(frame[3], frame[1], frame[2]))
             del current.frames[:-MOST_FRAMES]
             current.statement, current.lines_since_frame = "", 0
             return True
+        if "^" in text or "~" in text or "ErrorE" in text or ": :" in text or text.count("Error") > 1:
+            text = _REPEATED.sub(r"\1", _MARKERS.sub("", text) if current or self._unfinished else text)
         raised = _EXCEPTION.match(text)
-        if not raised and current and current.frames and current.lines_since_frame:
+        if not raised and current and (current.is_boxed or (current.frames and current.lines_since_frame)):
             raised = _ANY_EXCEPTION.match(text)
+        self._finish_message(line._replace(text=text), is_new=bool(raised))
         if raised:
-            self._close(line, self._open.pop(speaker, None), raised[1])
+            self._close(line._replace(text=text), self._open.pop(speaker, None), raised[1])
         elif current and current.frames and text.strip():
             current.lines_since_frame += 1
             if current.lines_since_frame == 1:
@@ -83,10 +104,20 @@ class TracebackReader:
                 del self._open[speaker]
         return False
 
+    def _finish_message(self, line: Line, is_new: bool) -> None:
+        unfinished, self._unfinished = self._unfinished, None
+        if unfinished and not is_new and line.number == unfinished[1] + 1:
+            error = self._notes.first(unfinished[0], Sign.ERROR)
+            if error and error.source.line == unfinished[1]:
+                detail = error.detail.replace(":", f": {line.text.strip(' :')[:200]}", 1)
+                self._notes.replace(unfinished[0], Event(Sign.ERROR, error.source, detail))
+
     def _close(self, line: Line, traceback: _Open | None, name: str) -> None:
         text, notes = line.text.strip(), self._notes
         frames = tuple(reversed(traceback.frames)) if traceback else ()
         if (traceback and traceback.harmless) or _REPORTS_ANOTHER_PROCESS.search(text) or is_launcher(frames):
+            return
+        if is_helper(frames):
             return
         speaker, source = line.speaker, notes.source(line)
         if traceback and traceback.rank is not None:
@@ -103,10 +134,7 @@ class TracebackReader:
         elif _ENDED_FROM_OUTSIDE.search(text):
             sign = Sign.ENDED_BY_LAUNCHER
         else:
-            # Libraries log `ImportError: ...` and carry on, so a bare line must be one that no job survives.
-            if frames or _FATAL_ALONE.search(text) or (notes.awaits(Sign.FINISHED) and "." in name):
-                where = f" at {frames[0].file}:{frames[0].line}" if frames else ""
-                notes.event(speaker, Sign.ERROR, source, text[:300] + where)
+            self._error(line, speaker, traceback, name)
             if any(frame.function == "destroy_process_group" for frame in frames):
                 notes.event(speaker, Sign.SIGNATURE, source, "abort_failed")
             return
@@ -114,6 +142,25 @@ class TracebackReader:
             notes.event(speaker, sign, source)
         if traceback and frames:
             notes.stack(speaker, Stack(frames, traceback.start, statement=traceback.statement))
+
+    def _error(self, line: Line, speaker: Speaker, traceback: _Open | None, name: str) -> None:
+        text, notes = line.text.strip(), self._notes
+        frames = traceback.frames if traceback else []
+        source = notes.source(line)
+        detail = text[:300] + (f" at {frames[-1].file}:{frames[-1].line}" if frames else "")
+        # Libraries log `ImportError: ...` and carry on, so a bare line must be one that no job survives.
+        has_traceback = bool(frames or (traceback and traceback.is_boxed))
+        is_fatal = has_traceback or _FATAL_ALONE.search(text) or (notes.awaits(Sign.FINISHED) and "." in name)
+        # An actor of Ray's logs what it catches. What it does not catch, the driver prints.
+        is_caught = traceback and traceback.is_logged and speaker.rank is None and speaker.pid is not None
+        if not is_fatal or is_caught:
+            notes.doubtful_error(line.speaker, source, detail)
+            return
+        known = notes.first(speaker, Sign.ERROR)
+        if known and frames and known.detail.startswith(f"{name}: Caught {name} in"):
+            notes.replace(speaker, Event(Sign.ERROR, source, detail))  # a data worker's own error follows its wrapper
+        notes.event(speaker, Sign.ERROR, source, detail)
+        self._unfinished = (speaker, line.number) if text.endswith(":") else None
 
 
 def _raised_by_a_collective(frames: tuple[Frame, ...], text: str) -> bool:

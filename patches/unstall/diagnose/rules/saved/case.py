@@ -10,6 +10,8 @@ from unstall.frames.activity import Activity, Doing
 
 _GAVE_UP = (Sign.TIMED_OUT, Sign.ABORTED)
 _SIGABRT = -6
+_SHORTEST_HANG = 600
+_WIDEST_TIME_ZONE = 14 * 3600
 
 
 class Case:
@@ -27,6 +29,9 @@ class Case:
         self.timeouts = list(evidence.saw(*_GAVE_UP))
         self.stalled = bool(self.waiting or self.timeouts)
         self.finished = next((event for event in evidence.saw(Sign.FINISHED) if not event.outlived), None)
+        self.cancelled = next(evidence.saw(Sign.CANCELLED), None)
+        self.last_step = max(evidence.saw(Sign.PROGRESSED), key=lambda event: event.number, default=None)
+        self._ends = [event.source for event in evidence.events if event.sign is Sign.ENDED_BY_LAUNCHER]
         self._first_timeouts: dict[str, Source] = {}
         for event in sorted(self.timeouts, key=lambda event: event.source.line):
             if not event.outlived or "WorkNCCL" in event.source.text:
@@ -52,6 +57,40 @@ class Case:
     def before_any_timeout(self, event: Event) -> bool:
         first = self._first_timeouts.get(event.source.file)
         return first is None or not first.precedes(event.source)
+
+    def after_the_end(self, event: Event) -> bool:
+        """Whether the job was already being ended from outside, or by its launcher."""
+        return any(end.precedes(event.source) for end in self._ends)
+
+    def finished_after(self, event: Event) -> bool:
+        return self.finished is not None and event.source.precedes(self.finished.source)
+
+    @cached_property
+    def dumped_by_a_tool(self) -> list[Process]:
+        """Those whose stack somebody took, as one does of a job that hangs. The other stacks are tracebacks."""
+        ended = (Sign.ENDED_BY_LAUNCHER, Sign.TIMED_OUT, Sign.PEER_LOST)
+        return [process for process, _ in self.dumped if not process.saw(*ended)]
+
+    @cached_property
+    def silence(self) -> int | None:
+        """Seconds from the job's last sign of life to its cancellation, if the input has both times."""
+        if not (self.cancelled and self.cancelled.number and self.last_step and self.last_step.number):
+            return None
+        seconds = self.cancelled.number - self.last_step.number
+        # The scheduler and a container may be in different time zones, so whole hours prove nothing.
+        beyond_the_hour = (seconds + 60) % 3600 - 60
+        if beyond_the_hour <= min(self._longest_pause + 60, 1200):
+            return max(beyond_the_hour, 0) if abs(seconds) <= _WIDEST_TIME_ZONE else seconds
+        return seconds if seconds > 0 else None
+
+    @property
+    def had_gone_silent(self) -> bool:
+        return (self.silence or 0) > max(_SHORTEST_HANG, 3 * self._longest_pause)
+
+    @property
+    def _longest_pause(self) -> int:
+        seconds = self.evidence.settings.get("longest_pause", "")
+        return int(seconds[:9]) if seconds.isdecimal() else 0
 
     def signatures(self, name: str) -> list[Event]:
         return [event for event in self._signatures if event.detail == name]

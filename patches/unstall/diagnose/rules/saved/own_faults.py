@@ -1,13 +1,16 @@
 """Rules for a rank that failed, stopped or lagged by itself."""
 
+import re
+
+from unstall.diagnose.causes import LOCAL_TO_NCCL, cause_in
 from unstall.diagnose.evidence import Event, Phase, Process, Sign, Source
 from unstall.diagnose.rules.quotes import stack_source
 from unstall.diagnose.rules.saved.case import Case
 from unstall.diagnose.verdict import SLOW_WORK, Confidence, Kind, Verdict, names
 from unstall.frames.activity import Doing
 
-# Not SIGABRT: that is how the watchdog ends a rank that only waited.
-_FAULT_SIGNALS = {-4: "SIGILL", -7: "SIGBUS", -8: "SIGFPE", -9: "SIGKILL", -11: "SIGSEGV"}
+_SIGABRT = -6  # also how torch's watchdog ends a rank that only waited
+_FAULT_SIGNALS = {-4: "SIGILL", _SIGABRT: "SIGABRT", -7: "SIGBUS", -8: "SIGFPE", -9: "SIGKILL", -11: "SIGSEGV"}
 _ANNOUNCED_BY = {Phase.CHECKPOINT: Sign.BEGAN_CHECKPOINT, Phase.INDEX_BUILD: Sign.BEGAN_INDEX_BUILD}
 
 
@@ -15,37 +18,55 @@ def crashed_first(case: Case) -> Verdict | None:
     if fails_in_teardown(case):
         return None
     deaths = _deaths(case)
-    died = {id(process) for process, _ in deaths}
-    nobody = Process(label="a rank that the log does not name", events=case.evidence.events)
-    errors = [
-        (process, event)
-        for process in (*case.processes, nobody)
-        for event in process.saw(Sign.ERROR)[:1]
-        if _came_first(case, process, event)
-        and _was_fatal(case, event, id(process) in died or (process.rank is None and bool(deaths)))
-    ]
+    errors = _fatal_errors(case, deaths)
     named = [(process, event) for process, event in errors if process.rank is not None]
     signalled = [(process, event) for process, event in deaths if event.number < 0]
     # Before torch 2.2 a traceback has no rank, so the launcher must say whose it was.
     culprits = named + signalled or deaths or errors
     if not culprits:
         return None
-    suspects = list({id(process): process for process, _ in culprits}.values())
-    if not named and not deaths and len(errors) == 1:
-        suspects = [process for process, _ in case.proven_absent] or case.silent
-        suspects = suspects if len(suspects) == 1 else [errors[0][0]]
-    elif not named and not deaths:  # a message with no speaker most likely continues one of the tracebacks
-        suspects = [process for process in suspects if process is not nobody]
+    sources = [event.source for _, event in errors[:3] + deaths[:2]] + case.wait_sources()[:1]
     status = culprits[0][1].number
     how = errors[0][1].detail if errors else f"ended by {_FAULT_SIGNALS[status]}" if status < 0 else f"status {status}"
+    cause = cause_in([how, sources[0].text], Kind.LAUNCH_FAILURE)
+    if cause and cause.stops_the_launch and not case.last_step:
+        return Verdict(Kind.LAUNCH_FAILURE, Confidence.HIGH, f"The job never formed: {how}", [], sources)
+    suspects = list({id(process): process for process, _ in culprits}.values())
+    if not named and not deaths:  # later tracebacks with no rank repeat the first, or follow from it
+        suspects = suspects[:1]
+    if len(suspects) == 1 and suspects[0].rank is None and len(_absent(case)) == 1:
+        suspects = _absent(case)
     return Verdict(
         Kind.RANK_CRASHED_FIRST,
         # A bare exit status may be that of a rank that lost a peer on another node.
         Confidence.HIGH if named or signalled else Confidence.MEDIUM if errors else Confidence.LOW,
         f"The first failure was in {names(suspects)}: {how}",
         suspects,
-        [event.source for _, event in errors[:3] + deaths[:2]] + case.wait_sources()[:1],
+        sources,
     )
+
+
+def _fatal_errors(case: Case, deaths: list[tuple[Process, Event]]) -> list[tuple[Process, Event]]:
+    """Each process's first error, if it came before other trouble and the process did not survive it."""
+    nobody = Process(label="a rank that the log does not name", events=case.evidence.events)
+    errors = [
+        (process, event)
+        for process in (*case.processes, nobody)
+        for event in sorted(process.saw(Sign.ERROR), key=lambda event: event.outlived)[:1]
+        if _came_first(case, process, event)
+    ]
+    errors.sort(key=lambda pair: (pair[0].rank is None, pair[1].source.line))
+    # Steps can follow a fatal error in the log, because exiting flushes standard output.
+    exited = {id(process) for process, event in deaths if event.number > 0 or event.number == _SIGABRT}
+    standing = [
+        (process, event)
+        for process, event in errors
+        if not event.outlived
+        and (id(process) in exited or not case.finished or case.finished.source.precedes(event.source) or deaths)
+    ]
+    of_the_dead = [pair for pair in errors if id(pair[0]) in exited and pair not in standing]
+    nameless = [pair for pair in errors if pair[0].rank is None and exited]
+    return standing + of_the_dead or nameless[-1:]
 
 
 def fails_in_teardown(case: Case) -> bool:
@@ -54,28 +75,21 @@ def fails_in_teardown(case: Case) -> bool:
 
 
 def _came_first(case: Case, process: Process, event: Event) -> bool:
-    symptoms = process.saw(Sign.TIMED_OUT, Sign.PEER_LOST, Sign.ENDED_BY_LAUNCHER, Sign.STOP_SIGNAL)
-    if any(symptom.source.precedes(event.source) for symptom in symptoms):
+    symptoms = [Sign.TIMED_OUT, Sign.ENDED_BY_LAUNCHER, Sign.STOP_SIGNAL]
+    if not re.search(LOCAL_TO_NCCL, event.detail):  # such a line is the rest of an error that looked like a lost peer
+        symptoms.append(Sign.PEER_LOST)
+    if any(symptom.source.precedes(event.source) for symptom in process.saw(*symptoms)):
         return False
-    return case.before_any_timeout(event) and not _after_the_end(case, event)
-
-
-def _after_the_end(case: Case, event: Event) -> bool:
-    """Whether the job was already being ended from outside, or by its launcher."""
-    ends = (end for end in case.evidence.events if end.sign is Sign.ENDED_BY_LAUNCHER)
-    return any(end.source.precedes(event.source) for end in ends)
-
-
-def _was_fatal(case: Case, error: Event, process_died: bool) -> bool:
-    if process_died:  # steps can follow a fatal error in the log, because exiting flushes standard output
-        return True
-    survived = case.finished is not None and not case.finished.source.precedes(error.source)
-    return not error.outlived and not survived
+    # An error with no rank that follows the stacks of a hung job is quoted from elsewhere, or is the result of a kill.
+    hung = (other.stacks[0].source for other in case.dumped_by_a_tool[:8] if case.waits(other))
+    if process.rank is None and any(stack.precedes(event.source) for stack in hung):
+        return False
+    return case.before_any_timeout(event) and not case.after_the_end(event)
 
 
 def _deaths(case: Case) -> list[tuple[Process, Event]]:
     evidence = case.evidence
-    if case.finished and not any(evidence.saw(Sign.ERROR)):
+    if case.finished and all(event.outlived for event in evidence.saw(Sign.ERROR)):
         return []
     # A rank that loses a peer exits with 1.
     upsets = (Sign.PEER_LOST, Sign.TIMED_OUT, Sign.ABORTED, Sign.SIZES_DIFFER, Sign.FABRIC_ERROR, Sign.TRANSFER_ERROR)
@@ -86,9 +100,11 @@ def _deaths(case: Case) -> list[tuple[Process, Event]]:
     for process in case.processes:
         for event in process.saw(Sign.EXITED)[:1]:
             told_to_stop = process.saw(Sign.ENDED_BY_LAUNCHER, Sign.STOP_SIGNAL)
-            if told_to_stop or case.waits(process) or not case.before_any_timeout(event) or _after_the_end(case, event):
+            if told_to_stop or case.waits(process) or not case.before_any_timeout(event) or case.after_the_end(event):
                 continue
-            if event.number < 0:
+            if event.number == _SIGABRT:  # in a log that reaches back to the steps, a timeout would show
+                is_own = bool(case.last_step) and not any(evidence.saw(*upsets, Sign.LINES_MISSING))
+            elif event.number < 0:
                 is_own = event.number in _FAULT_SIGNALS and not (case.timeouts and _elsewhere(case, event))
             else:
                 is_own = not nameless_upset and not case.timeouts and event.number < 128 and not process.saw(*upsets)
@@ -161,6 +177,7 @@ def still_working(case: Case) -> Verdict | None:
             inside, sources = _announced_and_not_done(case, sign)
             confidence = Confidence.MEDIUM
         if inside and case.stalled:
+            doing = "preprocessing data" if cause_in((source.text for source in sources), kind) else doing
             summary = f"Still {doing}: {names(inside)}. The others wait for that."
             return Verdict(kind, confidence, summary, inside, sources + case.wait_sources())
         if inside and len(inside) == len(case.dumped) and not case.finished:

@@ -9,6 +9,8 @@ from unstall.diagnose.verdict import Confidence, Kind, Verdict, names
 from unstall.frames.activity import Doing
 from unstall.nccl import defects as nccl_defects
 
+_COMMAND_NOT_FOUND = 127
+
 
 def missing_rank(case: Case) -> Verdict | None:
     if case.signatures("legacy_profiler") or fails_in_teardown(case) or not case.stalled:
@@ -76,6 +78,13 @@ def _known_deadlock(case: Case) -> Verdict | None:
     return None
 
 
+def _bad_ends(case: Case) -> list[Event]:
+    exits = list(case.evidence.saw(Sign.EXITED))
+    if case.finished and exits and all(event.number == _COMMAND_NOT_FOUND for event in exits):
+        return []  # the shell's status for a later line of the batch script
+    return exits + list(case.evidence.saw(Sign.ENDED_BY_LAUNCHER))
+
+
 def teardown_hang(case: Case) -> Verdict | None:
     exiting = [process for process in case.processes if case.phase(process) is Phase.TEARDOWN]
     sources = [case.finished.source] if case.finished else []
@@ -83,7 +92,7 @@ def teardown_hang(case: Case) -> Verdict | None:
         sources.append(case.signatures("invalid_device_ordinal")[0].source)
         summary = "The job failed while shutting its process groups down."
         return Verdict(Kind.TEARDOWN_HANG, Confidence.HIGH, summary, [], sources, ["invalid_device_ordinal"])
-    bad_ends = [*case.evidence.saw(Sign.EXITED, Sign.ENDED_BY_LAUNCHER), *case.signatures("abort_failed")]
+    bad_ends = _bad_ends(case) + case.signatures("abort_failed")
     if not exiting and not (case.finished and (case.stalled or bad_ends)) and not case.signatures("abort_failed"):
         return None
     sources += [stack_source(process) for process in exiting[:2] if process.stacks]
@@ -120,8 +129,12 @@ def device_stall(case: Case) -> Verdict | None:
 
 def healthy(case: Case) -> Verdict | None:
     end = case.finished or next(case.evidence.saw(Sign.FINISHED), None)
-    if not end or case.stalled or case.dumped or any(case.evidence.saw(Sign.EXITED, Sign.ENDED_BY_LAUNCHER)):
+    if case.stalled or case.dumped or _bad_ends(case):
         return None
+    if not end:
+        exits = [event.source for event in case.evidence.saw(Sign.CLEAN_EXIT) if not event.outlived]
+        summary = "The program ran to its end, and nothing shows a stall or a failure."
+        return Verdict(Kind.HEALTHY, Confidence.MEDIUM, summary, [], exits[:1]) if exits else None
     summary = "Training reached its end, and nothing shows a stall or a failure."
     if end.outlived:
         summary += " More steps follow it: a test's, or output that was flushed late."
