@@ -11,37 +11,45 @@ import random
 import statistics
 import sys
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 import click
 from tqdm import tqdm
 
 from faulting import trial
-from faulting.plan import HEALTHY, JOBS, KINDS, WITHOUT_A_SUSPECT, Plan
+from faulting.plan import HEALTHY, JOBS, KINDS, ON_THE_GPU, Plan
 from faulting.trial import Result
 
-_GPT = "nemo.collections.nlp.models.language_modeling.megatron_gpt_model"
+_GPT_BY_NEMO = {"1": "nemo.collections.nlp.models.language_modeling.megatron_gpt_model", "2": "nemo.collections.llm"}
+
+
+def _nemo_for(job: str) -> str:
+    """The major version that a job needs, if any."""
+    return "2" if job.startswith("nemo2") else "1" if "tp" in job else ""
 
 
 def _line(result: Result) -> str:
     plan = result.plan
     where = f"rank {plan.rank}, step {plan.step}, {plan.place}, {plan.group}, {plan.nodes} node(s)"
-    where += ", runs ahead" * plan.runs_ahead
+    if plan.runs_ahead:
+        where += ", runs ahead"
     found = " and ".join(report["kind"] for report in result.reports) or "no report"
+    named = result.suspects or [rank for report in result.reports for rank in report["stalled_ranks"]]
     delay = "" if result.seconds_to_verdict is None else f" after {result.seconds_to_verdict:.1f} s"
     outcome = "ok" if result.is_right else "INNOCENT BLAMED" if result.blames_an_innocent else "MISSED"
-    return f"{outcome}: {plan.job} {plan.fault} ({where}): {found} {result.suspects}{delay}"
+    return f"{outcome}: {plan.job} {plan.fault} ({where}): {found} {named}{delay}"
 
 
 def _score(results: list[Result], limit: float) -> bool:
     healthy = [result for result in results if result.plan.fault in HEALTHY]
     faulty = [result for result in results if result.plan.fault not in HEALTHY]
-    named = [result.suspects == [result.plan.rank] for result in faulty if result.has_a_suspect]
+    named = [result.names_the_cause for result in faulty]
     delays = [result.seconds_to_verdict or float("inf") for result in faulty] or [0.0]
     ends = [float("inf") if None in result.statuses else result.seconds_to_end or 0.0 for result in faulty] or [0.0]
     innocents, harmed = sum(r.blames_an_innocent for r in results), sum(not r.is_right for r in healthy)
     rows = [
-        (f"Right suspect: {sum(named)} of {len(named)}", sum(named) >= 0.95 * len(named)),
+        (f"Right rank or group: {sum(named)} of {len(named)}", sum(named) >= 0.95 * len(named)),
         (f"Trials that blame an innocent rank: {innocents} of {len(results)}", not innocents),
         (
             f"From fault to verdict, with a limit of {limit:g} s: median {statistics.median(delays):.1f} s, "
@@ -69,16 +77,19 @@ def _score(results: list[Result], limit: float) -> bool:
 def main(
     jobs: tuple[str, ...], faults: tuple[str, ...], rounds: int, seed: int, limit: float, out: Path | None
 ) -> None:
-    has_nemo_1 = importlib.util.find_spec("nemo") and importlib.util.find_spec("apex")
-    jobs = jobs or tuple(job for job in JOBS if has_nemo_1 or "tp" not in job)
+    nemo = metadata.version("nemo_toolkit")[0] if importlib.util.find_spec("nemo") else ""
+    jobs = jobs or tuple(job for job in JOBS if _nemo_for(job) in ("", nemo))
+    for job in jobs:
+        if _nemo_for(job) not in ("", nemo):
+            raise click.UsageError(f"the job {job} needs NeMo {_nemo_for(job)}.x")
     # Every rank is forked from one process that has paid for the imports.
     os.environ["PYTHONPATH"] = os.pathsep.join([os.environ.get("PYTHONPATH", ""), str(Path(__file__).parent)])
     os.environ["OMP_NUM_THREADS"] = "1"
-    multiprocessing.set_forkserver_preload(["faulting.jobs", *[_GPT] * any("tp" in job for job in jobs)])
+    multiprocessing.set_forkserver_preload(["faulting.jobs", *{_GPT_BY_NEMO[nemo] for job in jobs if _nemo_for(job)}])
     plans = [
         Plan.drawn(job, fault, random.Random(f"{seed} {round_} {job} {fault}"), limit)
         for round_, job, fault in itertools.product(range(rounds), jobs, faults or (*KINDS, *HEALTHY))
-        if job != "gloo" or fault not in WITHOUT_A_SUSPECT
+        if job != "gloo" or fault not in ON_THE_GPU
     ]
     results = []
     with tempfile.TemporaryDirectory() as spare:

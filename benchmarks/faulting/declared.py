@@ -1,5 +1,6 @@
 """A trial's plan, as declarations for the injector."""
 
+import json
 from functools import partial
 from pathlib import Path
 
@@ -17,12 +18,12 @@ _ON_ONE_RANK: dict[str, Fault] = {
     "sigstop": faults.stop,
     "sigkill": faults.kill,
     "segfault": faults.segfault,
-    "wedged_collective": torch_faults.wedge_the_next_collective,
     "wedged_kernel": torch_faults.wedge_a_kernel,
 }
 _COLLECTIVE = ("skipped_collective", "extra_collective", "wrong_operation", "wrong_size")
 _CHECKPOINT = ("checkpoint_stall", "slow_checkpoint")
 _GRACE = 1.0
+WEDGED_GROUP = "wedged.json"
 
 
 def injections(plan: Plan, folder: Path) -> list[Injection]:
@@ -40,6 +41,8 @@ def injections(plan: Plan, folder: Path) -> list[Injection]:
     linger = partial(fail_at, plan.rank, 0, mark_the_time, lasting)
     if plan.fault in _ON_ONE_RANK:
         declared.append(in_the_step(plan.rank, _ON_ONE_RANK[plan.fault]))
+    elif plan.fault == "wedged_collective":
+        declared.append(in_the_step(plan.rank, _wedge(plan, folder / WEDGED_GROUP)))
     elif plan.fault in _COLLECTIVE:
         declared += [in_the_step(rank, *_calls(plan, rank)) for rank in range(plan.ranks)]
     elif plan.fault in _CHECKPOINT:
@@ -50,6 +53,14 @@ def injections(plan: Plan, folder: Path) -> list[Injection]:
     elif plan.fault == "long_validation":
         declared.append(linger(place="validation_batch", repeats=True))
     return declared
+
+
+def _wedge(plan: Plan, note: Path) -> Fault:
+    """The right answer, the members of the wedged group, goes into `note`."""
+    if "tp" in plan.job:
+        return torch_faults.WedgeALaterCollective(plan.later_by, note)
+    note.write_text(json.dumps(list(range(plan.ranks))))  # its only group. This way DDP's own calls are wedged too.
+    return torch_faults.wedge_the_next_collective
 
 
 def _place(plan: Plan) -> str:

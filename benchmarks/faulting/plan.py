@@ -19,10 +19,11 @@ KINDS = {
     "sigstop": ("missing_rank",),
     "sigkill": ("rank_crashed_first",),
     "segfault": ("rank_crashed_first",),
-    "wedged_collective": ("device_stall_cause_unknown",),
-    "wedged_kernel": ("device_stall_cause_unknown",),
+    "wedged_collective": ("collective_stall",),
+    "wedged_kernel": ("gpu_stall",),
 }
-WITHOUT_A_SUSPECT = ("wedged_collective", "wedged_kernel")
+ON_THE_GPU = ("wedged_collective", "wedged_kernel")
+WITHOUT_A_SUSPECT = ("wedged_collective",)
 HEALTHY = ("slow_start", "slow_checkpoint", "long_validation", "loaded_machine", "paused")
 PLACES = ("batch_start", "forward", "backward", "optimizer", "batch_end")
 # Job -> its ranks, and the groups in which a collective can go wrong.
@@ -32,6 +33,9 @@ JOBS = {
     "tp2_dp2": (4, ("world", "tensor_model", "data")),
     "tp2_pp2": (4, ("world", "tensor_model", "pipeline_model")),
     "tp2_dp2_pp2": (8, ("world", "tensor_model", "data", "pipeline_model")),
+    "nemo2_tp2_dp2": (4, ("world", "tensor_model", "data")),
+    "nemo2_tp2_pp2": (4, ("world", "tensor_model", "pipeline_model")),
+    "nemo2_tp2_dp2_pp2": (8, ("world", "tensor_model", "data", "pipeline_model")),
 }
 
 
@@ -47,10 +51,14 @@ class Plan:
     """Whether hosts get past a collective that a peer has missed, as on a GPU. By default nullgpu holds them in it."""
     limit: float = 5.0
     nodes: int = 1
+    later_by: int = 0
+    """How many of the rank's collectives, from `place` on, finish before a wedged one."""
+    world: int = 0
+    """In place of the job's usual number of ranks."""
 
     @property
     def ranks(self) -> int:
-        return JOBS[self.job][0]
+        return self.world or JOBS[self.job][0]
 
     @classmethod
     def drawn(cls, job: str, fault: str, chance: random.Random, limit: float) -> "Plan":
@@ -58,4 +66,4 @@ class Plan:
         rank, step, place = chance.randrange(ranks), chance.randrange(2, STEPS - 2), chance.choice(PLACES)
         runs_ahead = job != "gloo" and fault not in HEALTHY and chance.random() < 0.5
         nodes = chance.choice((1, 1, 2)) if ranks % 2 == 0 else 1
-        return cls(job, fault, rank, step, place, chance.choice(groups), runs_ahead, limit, nodes)
+        return cls(job, fault, rank, step, place, chance.choice(groups), runs_ahead, limit, nodes, chance.randrange(8))

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from faulting import jobs
+from faulting.declared import WEDGED_GROUP
 from faulting.plan import HEALTHY, KINDS, WITHOUT_A_SUSPECT, Plan
 from loopback import free_port
 
@@ -28,6 +29,7 @@ class Result:
     log: str
     seconds_to_verdict: float | None  # from the fault
     seconds_to_end: float | None  # from the verdict
+    wedged_ranks: list[int]  # the group of a wedged collective
 
     @property
     def suspects(self) -> list[int]:
@@ -42,12 +44,18 @@ class Result:
         return bool(set(self.suspects) - ({self.plan.rank} if self.plan.fault in KINDS else set()))
 
     @property
+    def names_the_cause(self) -> bool:
+        """The rank at fault, or for a wedged collective its group and no suspect."""
+        if self.has_a_suspect:
+            return self.suspects == [self.plan.rank]
+        return not self.suspects and [report["stalled_ranks"] for report in self.reports] == [self.wedged_ranks]
+
+    @property
     def is_right(self) -> bool:
         if self.plan.fault in HEALTHY:
             return not self.reports and set(self.statuses) == {0}
         kinds, ended = [report["kind"] for report in self.reports], None not in self.statuses and any(self.statuses)
-        named = self.suspects == [self.plan.rank] * self.has_a_suspect
-        return len(kinds) == 1 and kinds[0] in KINDS[self.plan.fault] and named and ended
+        return len(kinds) == 1 and kinds[0] in KINDS[self.plan.fault] and self.names_the_cause and ended
 
 
 def run(plan: Plan, folder: Path) -> Result:
@@ -79,7 +87,9 @@ def run(plan: Plan, folder: Path) -> Result:
     files = sorted(folder.glob("reports/*/re*.json"))  # a withdrawn one counts too
     verdict = files[0].stat().st_mtime if files else None
     delays = (None, None) if verdict is None else (verdict - injected.stat().st_mtime, max(0.0, ended - verdict))
-    return Result(plan, statuses, [json.loads(f.read_text()) for f in files], log.read_text(errors="replace"), *delays)
+    wedged = json.loads((folder / WEDGED_GROUP).read_text()) if (folder / WEDGED_GROUP).exists() else []
+    reports = [json.loads(file.read_text()) for file in files]
+    return Result(plan, statuses, reports, log.read_text(errors="replace"), delays[0], delays[1], wedged)
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """What can go wrong with a rank's data, its emulated GPU or its collectives."""
 
+import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +11,8 @@ from torch import distributed
 import nullgpu
 from injecting.faults import FOREVER, block_on_a_read
 from injecting.injector import Moment
+from unstall.ranks import hook
+from unstall.ranks.methods import Method
 
 
 def stall_the_next_fetch(at: Moment) -> None:
@@ -17,6 +21,30 @@ def stall_the_next_fetch(at: Moment) -> None:
 
 def wedge_the_next_collective(at: Moment) -> None:
     nullgpu.wedge_next_collective()
+
+
+@dataclass
+class WedgeALaterCollective:
+    """Lets some of this rank's NCCL calls from Python pass, wedges the next, and writes its group's ranks to a file."""
+
+    to_pass: int
+    note: Path
+
+    def __call__(self, at: Moment) -> None:
+        hook.subscribe(self._listener)
+
+    def _listener(self, group: Any, method: Method, channel: hook.Channel) -> hook.Listener | None:
+        members = distributed.get_process_group_ranks(group)
+
+        def count_down(args: tuple[Any, ...]) -> None:
+            if self.to_pass == 0:
+                self.note.write_text(json.dumps(members))
+                nullgpu.wedge_next_collective()
+            self.to_pass -= 1
+
+        return (
+            count_down if method.operation and len(members) > 1 and "nccl" in distributed.get_backend(group) else None
+        )
 
 
 def wedge_a_kernel(at: Moment) -> None:

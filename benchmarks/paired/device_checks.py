@@ -1,4 +1,4 @@
-"""gpu_check.py's three parts. Each returns its figures, with `passed`."""
+"""gpu_check.py's parts. Each returns its figures, with `passed`."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from xml.etree import ElementTree
 import torch
 
 from nullgpu import NullGpuError, build
-from paired import jobs, machine, measure, meters, targets, turns
+from paired import jobs, machine, measure, meters, targets, turns, watchdog_checks
 from paired.spread import compare
 
 FORMAT = 1
@@ -33,6 +33,8 @@ def run_all(out: Path, pytest_arguments: list[str]) -> bool:
     parts: dict[str, Callable[[], Result]] = {
         "tests": partial(run_tests, out, pytest_arguments),
         "waits": compare_waits,
+        "marks": watchdog_checks.time_marks,
+        "two_ranks": watchdog_checks.try_two_ranks,
         "timings": time_three_lengths,
     }
     result: Result = {"format": FORMAT, "emulated": machine.emulated(), "passed": False}

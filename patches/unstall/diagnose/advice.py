@@ -60,6 +60,15 @@ _FOR_KIND = {
         "If the last checkpoint is whole, killing the job loses nothing. Shut down on all ranks together: a barrier, "
         "then destroy_process_group().",
     ],
+    Kind.GPU_STALL: [
+        "Check that GPU: `nvidia-smi -q` and the Xid lines of `dmesg` on its host. Restart without that node. If the "
+        "job stops between the same lines on another GPU, suspect a kernel that is launched there, or its input.",
+    ],
+    Kind.COLLECTIVE_STALL: [
+        "The ranks' code agrees, so look below it: at the links between these GPUs (ibstat and the ports' error "
+        "counters across nodes, `nvidia-smi nvlink -e` within one), and at NCCL's output with NCCL_DEBUG=WARN. Restart "
+        "from the last checkpoint, and run nccl-tests on these hosts if they recur.",
+    ],
     Kind.DEVICE_STALL_CAUSE_UNKNOWN: [
         "Logging, .item() and synchronize are only where a host notices that earlier GPU work is stuck. Removing "
         "them moves the stack trace and does not cure the hang.",
@@ -104,11 +113,11 @@ _PLUGIN = (
 )
 _SAY_WHAT_TO_DO = {"uneven_batches", "new_group", "skipped_gradients"}  # as a guard's error does
 _EXPLAINED_WITHOUT_A_DEFECT = {"opposite_order", "legacy_profiler", "local_nccl_error"}
-_ABOUT_NCCL = (Kind.NETWORK_OR_NCCL, Kind.DEVICE_STALL_CAUSE_UNKNOWN)
+_ABOUT_NCCL = (Kind.NETWORK_OR_NCCL, Kind.COLLECTIVE_STALL, Kind.DEVICE_STALL_CAUSE_UNKNOWN)
 _MOST_DEFECTS = 4
 _MAY_ONLY_BE_SLOW = (
     *(Kind.MISSING_RANK, Kind.HOST_STALL, Kind.DATALOADER_STALL, Kind.CHECKPOINT_STALL, Kind.DATASET_INDEX_BUILD),
-    Kind.TEARDOWN_HANG,
+    *(Kind.TEARDOWN_HANG, Kind.GPU_STALL),
 )
 # How the user sets the watchdog -> how to raise the step's report limit, its exit limit, and another phase's two.
 _LIMIT_SETTINGS = {

@@ -110,6 +110,28 @@ class Position:
     source: Source
 
 
+@dataclass(frozen=True, slots=True)
+class Entered:
+    """A collective that a rank's GPU has reached, and is not known to have finished."""
+
+    collective: Collective
+    blocks: bool  # a stream or the host waits for it; if not, it may have finished
+    launch: int  # orders one rank's collectives; those launched together share a number
+
+
+@dataclass(slots=True)
+class DevicePosition:
+    """Where a rank's GPU is among the collectives that its host has issued, by the watchdog's device marks."""
+
+    gpu: str  # such as "GPU 3"
+    is_busy: bool  # its main stream has work left
+    sees_all: bool  # no collective of this rank is known to have gone unmarked
+    entered: list[Entered] = field(default_factory=list)
+    reached: list[Position] = field(default_factory=list)  # for the groups in which some GPU has entered one
+    last_reached: Collective | None = None
+    next: Collective | None = None  # the first that the host has issued and the GPU has not reached
+
+
 @dataclass(slots=True)
 class Process:
     rank: int | None = None  # global; None where the evidence does not give it
@@ -122,6 +144,7 @@ class Process:
     positions: list[Position] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     condition: Condition | None = None
+    device: DevicePosition | None = None
 
     @property
     def name(self) -> str:
@@ -149,6 +172,7 @@ class Process:
         self.phase = self.phase or other.phase
         self.step = other.step if self.step is None else self.step
         self.condition = self.condition or other.condition
+        self.device = self.device or other.device
         self.stacks += other.stacks
         self.collectives += other.collectives
         self.positions += other.positions

@@ -63,6 +63,8 @@ class Report:
 
     def place_of(self, process: Process) -> str:
         """The line to look at: that of the collective that it got wrong, or else where it is."""
+        if self.verdict.place:
+            return self.verdict.place
         sites = [c.call_site for c in process.collectives if c.call_site and c.source in self.verdict.shown_by]
         frames = sites[0] if sites else past_the_standard_library(process.stacks[0].frames) if process.stacks else ()
         # Beyond the trainer's loop lies only the line that called `fit`.
@@ -89,6 +91,7 @@ class Report:
                 {"rank": p.rank, "name": p.name, "host": p.host, "step": p.step, "place": self.place_of(p)}
                 for p in verdict.suspects
             ],
+            "stalled_ranks": verdict.stalled_ranks,
             "waiting_ranks": _ranks(self.waiting),
             "summary": verdict.summary,
             "advice": self.advice,

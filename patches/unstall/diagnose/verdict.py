@@ -22,6 +22,8 @@ class Kind(str, Enum):
     MISSING_RANK = "missing_rank"
     NETWORK_OR_NCCL = "network_or_nccl"
     TEARDOWN_HANG = "teardown_hang"
+    GPU_STALL = "gpu_stall"
+    COLLECTIVE_STALL = "collective_stall"
     DEVICE_STALL_CAUSE_UNKNOWN = "device_stall_cause_unknown"
     HOST_STALL = "host_stall"
     LAUNCH_FAILURE = "launch_failure"
@@ -56,6 +58,8 @@ class Verdict:
     shown_by: list[Source] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)  # keys of known_failures.FAILURES
     cannot_go_on: bool = False  # the records prove that the waits will never end
+    stalled_ranks: list[int] = field(default_factory=list)  # the members of the collective in which a stall began
+    place: str = ""  # where the suspect stopped, if its host's stack does not show that
 
 
 def names(processes: list[Process]) -> str:

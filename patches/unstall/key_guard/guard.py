@@ -23,16 +23,13 @@ from typing import Any, NamedTuple
 from unstall import messages
 from unstall.device.lazy_torch import torch
 from unstall.device.no_compile import keep_from_compiler, with_its_callees
-from unstall.engine.binding import Binding, Slot
-from unstall.engine.patch import Target
 from unstall.errors import RanksDisagree
 from unstall.key_guard.comparison import BLOCKED, FINISHED, FROM_CPP, UNKNOWN, Answer, Call, Comparison
 from unstall.key_guard.deadlock import DeadlockCheck
 from unstall.key_guard.forecast import Forecast
 from unstall.key_guard.numbering import Numbering, can_number, is_numbered
-from unstall.key_guard.responsive_sync import holds_the_gil, responsive
 from unstall.key_guard.roll_call import Question, RollCall
-from unstall.ranks import hook
+from unstall.ranks import hook, responsive_sync
 from unstall.ranks.methods import DDP_BUFFERS, Method
 from unstall.ranks.store import attempt_store
 
@@ -89,11 +86,11 @@ class KeyGuard:
         self.watch(None)
         store, world_size = attempt_store("keys"), torch.distributed.get_world_size()
         self._roll_call = RollCall(store, self._rank, world_size, self._answer)
-        keep_from_compiler(Numbering.pause, responsive)
+        keep_from_compiler(Numbering.pause)
         hook.subscribe(self._listener, first=True)
         self._undo.callback(hook.unsubscribe, self._listener)
-        if uses_cuda and holds_the_gil():
-            self._undo.callback(Binding(Slot(torch.cuda, "synchronize"), Target("", substitute=responsive)).undo)
+        for binding in responsive_sync.bind() if uses_cuda else ():
+            self._undo.callback(binding.undo)
 
     def close(self, failed: bool) -> None:
         is_known = not failed and self._numbering.is_reliable and torch.distributed.is_initialized()

@@ -114,11 +114,10 @@ def _install() -> None:
 
 def _on_ddp_buffers(original: Callable[..., Any]) -> Callable[..., Any]:
     """Listeners see one call, however many broadcasts it takes."""
-    announce = _hooked(Method(DDP_BUFFERS, "BROADCAST"), lambda group: None)
+    hooked = _hooked(Method(DDP_BUFFERS, "BROADCAST"), lambda group, *args, **kwargs: original(*args, **kwargs))
 
     def broadcast_buffers(model: Any, *args: Any, **kwargs: Any) -> Any:
-        announce(model.process_group)
-        return original(model, *args, **kwargs)
+        return hooked(model.process_group, model, *args, **kwargs)
 
     return broadcast_buffers
 

@@ -4,6 +4,7 @@ import itertools
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import FrameType
 from typing import Any
 
@@ -15,6 +16,7 @@ from unstall.ranks import hook
 from unstall.ranks.hook import Channel, Listener
 from unstall.ranks.methods import DDP_BUFFERS, NO_OPERATION, POINT_TO_POINT, Method
 from unstall.watch.inside.call_sites import CallSites
+from unstall.watch.inside.collective_marks import CollectiveMarks
 from unstall.watch.record import (
     BATCHES_BEGUN,
     CHANNELS,
@@ -46,6 +48,8 @@ class CollectiveLog:
         self._gradients_group: Any = None
         self._backward: Binding | None = None
         self._is_installed = False
+        self.marks: CollectiveMarks | None = None
+        """Told of DDP's gradients too, if the rank has a GPU."""
 
     def install(self) -> None:
         keep_from_compiler(CollectiveLog._writer, CollectiveLog._listener, CollectiveLog._run_backward)
@@ -76,7 +80,8 @@ class CollectiveLog:
         channel, issued_before = hook.channel_of(group), _issued_by_torch(group)
         index = self._write_stand_in(channel, "ALLREDUCE", GRADIENTS)
         channel.calls += 1
-        result = original(*args, **kwargs)
+        with self.marks.around_gradients(group, channel, args[0]) if self.marks and args else nullcontext():
+            result = original(*args, **kwargs)
         if issued_before is not None and _issued_by_torch(group) == issued_before:
             channel.calls -= 1
             self._record.issued[self._number(channel)] = channel.calls
@@ -87,7 +92,8 @@ class CollectiveLog:
     def _write_stand_in(self, channel: Channel, operation: str, what: str) -> int:
         """Write one entry for calls that start in C++, and return its index."""
         into, number, index, sequence = self._record, self._number(channel), next(self._indices), channel.calls + 1
-        entry = number, sequence, self._sites.number(operation, None), self._dtype_number(what), 0, -1
+        site = self._sites.number(operation, self._sites.find_caller(sys._getframe()))
+        entry = number, sequence, site, self._dtype_number(what), 0, -1
         ENTRY.pack_into(into.memory, _OFFSETS[index % RING_ENTRIES], *entry, into.fields[BATCHES_BEGUN])
         into.issued[number] = sequence
         into.fields[COLLECTIVES] = index + 1

@@ -11,6 +11,7 @@ from typing import Any
 from unstall.frames.owner import package_folders
 from unstall.watch import node_folder, record
 from unstall.watch.inside import exit_status
+from unstall.watch.inside.collective_marks import CollectiveMarks
 from unstall.watch.inside.collectives import CollectiveLog
 from unstall.watch.inside.device_progress import DeviceProgress
 from unstall.watch.inside.monitor_start import start_monitor
@@ -30,10 +31,12 @@ class Recorder:
         self.job = job
         self._error = RaisedError(rank)
         self._device: DeviceProgress | None = None
+        self._marks: CollectiveMarks | None = None
+        self._is_first_batch = True
         with node_folder.joined(job, node, rank) as (self.folder, is_new):
             self._files = Files.of(self.folder, rank)
             self._dumps = SignalDumps(self._files.dump)
-            self._responder = Responder(self._files, self._error, lambda: self._device.look() if self._device else {})
+            self._responder = Responder(self._files, self._error, self._look_at_device)
             self._about: dict[str, Any] = about | {
                 "job": job,
                 "rank": rank,
@@ -58,6 +61,7 @@ class Recorder:
         if not in_fork:
             self.fields[record.LEAVING] = Leaving.UNWATCHED
         self.collectives.remove()
+        self._mark_collectives_on(None)
         self._responder.close(in_fork)
         self._dumps.disarm()
         self.fields = memoryview(bytearray(self.fields)).cast("q")
@@ -92,11 +96,24 @@ class Recorder:
     def begin_run(self, device: Any) -> None:
         fields = self.fields
         self._device = DeviceProgress(device, fields[record.BATCHES_DONE]) if device.type == "cuda" else None
+        self._mark_collectives_on((device.index or 0) if self._device and self._about["world"] > 1 else None)
+        self._is_first_batch = True
         self.describe(has_device=self._device is not None, thread=threading.get_ident(), packages=package_folders())
         fields[record.ERROR] = fields[record.AWAITS_CHECK] = 0
         fields[record.RUNS_BEGUN] += 1
         self._arm_dumps()
         self.enter(Phase.STARTUP)
+
+    def _mark_collectives_on(self, gpu: int | None) -> None:
+        if self._marks and self._marks.device_index != gpu:
+            self._marks.remove()
+            self._marks = None
+        if self._marks is None and gpu is not None:
+            self._marks = CollectiveMarks(gpu)
+        self.collectives.marks = self._marks
+
+    def _look_at_device(self) -> dict[str, Any]:
+        return self._device.look(self._marks) if self._device else {}
 
     def end_run(self) -> None:
         """After the run and its exception handlers, if any ran."""
@@ -119,8 +136,11 @@ class Recorder:
     def end_batch(self, step: int) -> None:
         fields = self.fields
         done = fields[record.BATCHES_BEGUN]
-        fields[record.DEVICE_DONE] = self._device.end_batch(done) if self._device else done
+        fields[record.DEVICE_DONE] = self._device.end_batch(done, step) if self._device else done
         fields[record.BATCHES_DONE], fields[record.STEP] = done, step
+        if self._is_first_batch and self._marks:
+            self._marks.forget_set_up()
+        self._is_first_batch = False
         self.enter(Phase.STEP)
 
     def end_epoch(self, ran_out: bool) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from unstall.device.runtime import DeviceError
 from unstall.frames import capture
 from unstall.frames.owner import package_folders
 from unstall.watch.inside.raised_error import RaisedError
@@ -14,11 +15,14 @@ from unstall.watch.record import Files, write_json
 
 # Requests are one byte each. Any other value is a status to exit with.
 SEND_STACKS, QUIT, PRINT_ERROR = 0, 1, 2
+_DEVICE_SECONDS = 1.0
 
 
 class Responder:
     def __init__(self, files: Files, error: RaisedError, look_at_device: Callable[[], dict[str, Any]]) -> None:
         self._files, self._error, self._look_at_device = files, error, look_at_device
+        self._device_thread: threading.Thread | None = None
+        self._device_answer: dict[str, Any] = {}
         os.mkfifo(files.control)
         self._control = os.open(files.control, os.O_RDWR)
         self.thread = threading.Thread(target=self._serve, name="unstall-responder", daemon=True)
@@ -49,12 +53,21 @@ class Responder:
             "is_unwinding": self._error.being_handled() is not None,
             "device": None,
         }
-        write_json(self._files.answer, answer)  # first, because a sick driver may never return
-        try:
-            answer["device"] = self._look_at_device()
-        except RuntimeError as error:
-            answer["device"] = {"fault": str(error)}
         write_json(self._files.answer, answer)
+        if self._device_thread is None or not self._device_thread.is_alive():
+            self._device_thread = threading.Thread(target=self._ask_device, name="unstall-device", daemon=True)
+            self._device_thread.start()
+            self._device_thread.join(_DEVICE_SECONDS)
+            write_json(self._files.answer, answer | {"device": self._device_answer})
+
+    def _ask_device(self) -> None:
+        """In a thread of its own, because a sick driver may never return, and the rank must still answer and exit."""
+        self._device_answer = {}
+        with suppress(Exception):
+            try:
+                self._device_answer = self._look_at_device()
+            except DeviceError as error:
+                self._device_answer = {"fault": str(error)}
 
     def _exit(self, status: int) -> None:
         """No clean-up: it would need the device or the peers. If a write blocks, the monitor follows with SIGKILL."""

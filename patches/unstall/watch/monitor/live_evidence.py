@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from unstall.diagnose import evidence as model
 from unstall.diagnose.evidence import Collective, Condition, Event, Evidence, Position, Process, Sign, Source, Stack
-from unstall.majority import name_ranks, rank_ranges
+from unstall.majority import name_ranks
 from unstall.watch import record
 from unstall.watch.inside.collectives import GRADIENTS
 from unstall.watch.monitor import error_events, failures, odd_calls
 from unstall.watch.monitor.conditions import condition_of
+from unstall.watch.monitor.device_evidence import add_device_positions, group_text
 from unstall.watch.monitor.error_events import source_on
 from unstall.watch.monitor.histories import UnmatchedCollective, unmatched_collectives
 from unstall.watch.monitor.snapshot import Snapshot
@@ -56,6 +57,7 @@ def evidence_from(snapshots: list[Snapshot]) -> tuple[Evidence, list[SeenRank]]:
     _add_short_epochs(seen, in_a_mismatch.union(*(collective.absent for collective in unmatched)))
     for collective in unmatched:
         _add_skipped_gradients(collective, seen)
+    add_device_positions([(each.snapshot, each.process) for each in seen.values()], evidence)
     return evidence, list(seen.values())
 
 
@@ -75,7 +77,7 @@ def _add_collective(
 ) -> None:
     name, sequence = unmatched.group, unmatched.sequence
     evidence.groups[name] = list(unmatched.members)
-    group = f"group {name.partition('@')[0]} (ranks {rank_ranges(unmatched.members, most=4)})"
+    group = group_text(name, unmatched.members)
     witnesses = odd_calls.witnesses(unmatched, snapshots)
     overtaken = odd_calls.is_overtaken(unmatched, snapshots)
     skipped = odd_calls.is_skipped(unmatched, snapshots)

@@ -20,6 +20,7 @@ from unstall.watch.inside.responder import SEND_STACKS
 from unstall.watch.inside.signal_dumps import DUMP_SIGNAL
 from unstall.watch.monitor import processes
 from unstall.watch.monitor.bounded import Bounded
+from unstall.watch.monitor.device_evidence import name_the_calls
 from unstall.watch.monitor.record_reader import RecordReader
 from unstall.watch.monitor.snapshot import Snapshot
 from unstall.watch.record import Files, Leaving, Phase, read_json
@@ -159,6 +160,7 @@ class Rank:
             snapshot.error = error
         self._add_stacks(snapshot, answer, packages)
         snapshot.histories, snapshot.recent = self._reader.collectives(snapshot.fields[record.DEVICE_DONE])
+        name_the_calls(snapshot)
         return snapshot
 
     def _add_stacks(self, snapshot: Snapshot, answer: dict[str, Any], packages: dict[str, str]) -> None:

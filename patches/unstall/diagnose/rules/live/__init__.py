@@ -5,7 +5,7 @@ verdict (the table below), and an action (`watch.monitor.action`). A stored repo
 """
 
 from unstall.diagnose.evidence import Evidence, Process
-from unstall.diagnose.rules.live import failed_ranks, no_root, slow_ranks, wrong_calls
+from unstall.diagnose.rules.live import failed_ranks, no_root, slow_ranks, stuck_devices, wrong_calls
 from unstall.diagnose.rules.live.job import Job
 from unstall.diagnose.rules.live.states import State
 from unstall.diagnose.verdict import Verdict
@@ -21,9 +21,11 @@ _ROWS = (
     wrong_calls.call_after_the_others_finished,
     failed_ranks.deserted,
     failed_ranks.nccl_error,
+    stuck_devices.collective_stall,
     slow_ranks.in_slow_work,
-    wrong_calls.odd_call_in_a_circle,
     slow_ranks.held_up,
+    stuck_devices.gpu_stall,
+    wrong_calls.odd_call_in_a_circle,
     slow_ranks.making_a_group,
     no_root.fabric_error,
     no_root.blocking_launches,

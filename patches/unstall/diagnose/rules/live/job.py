@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from unstall.diagnose.evidence import Evidence, Process, Sign
 from unstall.diagnose.rules.groups import Group, groups_of
+from unstall.diagnose.rules.live.device_graph import DeviceGraph
 from unstall.diagnose.rules.live.states import RankState, State, state_of
 from unstall.diagnose.rules.wait_graph import WaitGraph
 
@@ -17,6 +18,8 @@ class Job:
     ranks: dict[int | None, RankState]
     groups: list[Group]
     graph: WaitGraph
+    """Among the hosts."""
+    devices: DeviceGraph
     waiting: list[Process]
 
     @classmethod
@@ -24,7 +27,7 @@ class Job:
         ranks = {process.rank: state_of(process) for process in evidence.processes}
         groups = groups_of(evidence)
         waiting = processes(rank for rank in ranks.values() if rank.waits)
-        return cls(evidence, ranks, groups, WaitGraph.of(evidence.processes, groups), waiting)
+        return cls(evidence, ranks, groups, WaitGraph.of(evidence.processes, groups), DeviceGraph.of(evidence), waiting)
 
     @property
     def all_wait(self) -> bool:

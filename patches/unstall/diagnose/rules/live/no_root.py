@@ -4,6 +4,7 @@ from unstall.diagnose.evidence import Condition, Phase, Sign
 from unstall.diagnose.rules import common
 from unstall.diagnose.rules.live.job import Job, processes
 from unstall.diagnose.rules.live.states import State
+from unstall.diagnose.rules.live.stuck_devices import why_the_marks_cannot_tell
 from unstall.diagnose.rules.quotes import STOPPED_WAITING, stack_sources, wait_sources
 from unstall.diagnose.verdict import Confidence, Kind, Verdict
 
@@ -57,8 +58,8 @@ def all_wait(job: Job) -> Verdict | None:
         return None
     summary = (
         "Every rank waits for its GPU or in a collective, and their collectives agree. A stuck kernel, NCCL and the "
-        "fabric all look like this."
-    )
+        f"fabric all look like this. {why_the_marks_cannot_tell(job)}"
+    ).strip()
     is_unclear = any(process.condition is Condition.UNCLEAR for process in job.waiting)
     confidence = Confidence.MEDIUM if is_unclear else Confidence.HIGH
     return Verdict(Kind.DEVICE_STALL_CAUSE_UNKNOWN, confidence, summary, [], wait_sources(job.waiting))

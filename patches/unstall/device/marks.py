@@ -1,0 +1,170 @@
+"""CUDA events around each collective, which show where a GPU is when every host is waiting for its own.
+
+An event on the current stream just before a collective passes once the GPU has arrived there, since NCCL's stream waits
+for the same point. One just after the collective's `wait` passes once it has finished. A step only records these
+events, from a fixed pool. They are queried only once the job has gone quiet.
+
+torch's Work objects would not do: `is_completed` cannot tell a stuck kernel from a stuck collective, it crashes on
+torch 2.1's coalesced Work, and holding one keeps its tensors alive.
+"""
+
+import itertools
+import sys
+import weakref
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from unstall.device import runtime
+from unstall.device.capture import is_capturing
+from unstall.device.lazy_torch import torch
+
+POOL_SIZE = 1024  # CUDA queues about as many launches, so a host cannot get further than this ahead of its device
+
+# How far the host has got with a mark, which says which of its events are recorded. Plain numbers, for speed.
+(
+    _UNUSED,
+    _IN_CALL,
+    _COALESCED,  # it is launched, and waited for, together with the next mark
+    _ISSUED,  # and not waited for
+    _WAITING,  # in a wait that followed at once, so `reached` stands for `awaited`
+    _WAITING_LATER,
+    _WAITED,
+    _WAITED_LATER,
+) = range(8)
+
+
+class Progress(Enum):
+    """How far the GPU has got with one collective."""
+
+    NOT_REACHED = auto()
+    RUNNING = auto()  # no stream has come to wait for it, so it may have finished
+    BLOCKING = auto()  # it has not finished, and a stream or the host waits for it
+    FINISHED = auto()
+
+
+class Reading(NamedTuple):
+    channel: Any
+    sequence: int
+    progress: Progress
+    launch: int
+    """Its place in the order in which the host issued them. Coalesced calls share one."""
+
+
+class Mark:
+    """One collective's events."""
+
+    __slots__ = ("awaited", "channel", "finished", "reached", "sequence", "stage", "work")
+
+    def __init__(self, stream: Any) -> None:
+        # torch makes an event when it is first recorded. Doing that now keeps the pool from seeming to leak.
+        self.reached, self.awaited, self.finished = (stream.record_event() for _ in range(3))
+        self.channel: Any = None
+        self.sequence = 0
+        self.stage = _UNUSED
+        self.work: Callable[[], Any] = lambda: None
+
+
+class DeviceMarks:
+    """The marks of one GPU's latest collectives, on whichever streams they were issued. Create it outside a capture."""
+
+    def __init__(self, device_index: int) -> None:
+        self._index = device_index
+        self._raw_stream = torch._C._cuda_getCurrentRawStream
+        self._record = torch._C._CudaEventBase.record
+        self._c10d = vars(torch.distributed.distributed_c10d)
+        self._streams: dict[int, Any] = {}  # torch.cuda.current_stream makes a new object in each call
+        self._pool = [Mark(self._stream()) for _ in range(POOL_SIZE)]
+        self._next = itertools.cycle(self._pool).__next__  # atomic, and autograd's threads issue collectives too
+        self._latest = self._pool[-1]
+        self._by_work: dict[int, Mark] = {}
+        self._is_coalescing = False
+        self.has_missed_some = False
+        """A collective went into a CUDA graph, whose replays we do not see."""
+
+    def _stream(self) -> Any:
+        raw = self._raw_stream(self._index)
+        stream = self._streams.get(raw)
+        if stream is None:
+            stream = self._streams[raw] = torch.cuda.current_stream(self._index)
+        return stream
+
+    def arrive(self, channel: Any, sequence: int) -> Mark | None:
+        """Call it just before a collective is issued, and pass the mark to `issued` afterwards."""
+        if is_capturing():
+            self.has_missed_some = True
+            return None
+        mark = self._latest = self._next()
+        mark.channel, mark.sequence, mark.stage = channel, sequence, _IN_CALL
+        self._record(mark.reached, self._stream())
+        return mark
+
+    def issued(self, mark: Mark, work: Any) -> None:
+        """`work` is None if the call has itself made the current stream wait."""
+        if self._is_coalescing:
+            mark.stage = _COALESCED
+        elif work is None:
+            self._record(mark.finished, self._stream())
+            mark.stage = _WAITED
+        else:
+            mark.stage, mark.work = _ISSUED, weakref.ref(work)
+            self._by_work[id(work)] = mark
+
+    def begin_coalescing(self) -> None:
+        self._is_coalescing = True
+
+    def end_coalescing(self, work: Any) -> None:
+        """This Work stands for all the calls since `begin_coalescing`."""
+        self._is_coalescing = False
+        if self._latest.stage == _COALESCED:
+            self.issued(self._latest, work)
+
+    def marking_waits(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a replacement for `Work.wait`."""
+        by_work, record, get_frame = self._by_work, self._record, sys._getframe
+
+        def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+            mark = by_work.pop(id(work), None)
+            if mark is None or mark.work() is not work or mark.stage != _ISSUED:
+                return original(work, *args, **kwargs)
+            caller = get_frame(1)
+            if caller.f_globals is self._c10d and mark is self._latest and caller.f_code.co_name != "wait":
+                mark.stage, afterwards = _WAITING, _WAITED
+            elif is_capturing():
+                return original(work, *args, **kwargs)
+            else:  # kernels may have been queued since, and a stuck one must not look like a stuck collective
+                record(mark.awaited, self._stream())
+                mark.stage, afterwards = _WAITING_LATER, _WAITED_LATER
+            result = original(work, *args, **kwargs)
+            record(mark.finished, self._stream())
+            mark.stage = afterwards
+            return result
+
+        return wait
+
+    def read(self) -> list[Reading] | None:
+        """Ask the GPU, from another thread. Oldest first; None if the marks do not reach back to where the GPU is."""
+        latest = self._latest
+        after_latest = self._pool.index(latest) + 1
+        marks = [mark for mark in self._pool[after_latest:] + self._pool[:after_latest] if mark.stage != _UNUSED]
+        readings: list[Reading] = []
+        for launch, mark in reversed(list(enumerate(marks))):
+            if mark.stage == _COALESCED and readings:
+                progress, launch = readings[-1].progress, readings[-1].launch
+            else:
+                progress = _progress(mark, is_latest=mark is latest)
+            readings.append(Reading(mark.channel, mark.sequence, progress, launch))
+        has_overflowed = len(marks) == POOL_SIZE and readings[-1].progress is Progress.NOT_REACHED
+        return None if has_overflowed or self._latest is not latest else readings[::-1]
+
+
+def _progress(mark: Mark, is_latest: bool) -> Progress:
+    stage = mark.stage
+    if stage in (_WAITED, _WAITED_LATER) and runtime.has_passed(mark.finished):
+        return Progress.FINISHED
+    if not runtime.has_passed(mark.reached):
+        return Progress.NOT_REACHED
+    if stage in (_WAITING_LATER, _WAITED_LATER):
+        return Progress.BLOCKING if runtime.has_passed(mark.awaited) else Progress.RUNNING
+    # A host that is still in the call can have issued nothing since. If it has, the call raised.
+    return Progress.BLOCKING if stage == _WAITED or (is_latest and stage != _ISSUED) else Progress.RUNNING
