@@ -9,13 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torchmetrics
+from packaging.version import Version
 
 import unstall
 from lightning_api import LambdaCallback, pl
 from probe import RecordingLogger
-from ranks import launch, results
-from toys import Toy, batches, fit_counting_syncs
+from ranks import HANG_SECONDS, launch, results
+from toys import Toy, batches, fit, fit_counting_syncs
 from unstall.errors import RanksDisagree
+from unstall.key_guard import guard
 from unstall.key_guard.comparison import BLOCKED, FINISHED, FROM_CPP, UNKNOWN, Answer, Call, compare
 from unstall.key_guard.roll_call import Question, RollCall
 from unstall.ranks.store import Store
@@ -307,6 +309,24 @@ def test_calls_that_pair_give_stocks_values_and_at_most_one_warning(script, acce
     for stock, guarded in (outcome.value for outcome in outcomes):
         assert any(stock) and guarded == stock
     assert output.count("unstall: warning: one collective") == warnings
+
+
+class NeverReduces(Toy):
+    def training_step(self, batch, batch_idx):
+        self.log("rank", float(self.global_rank), on_step=False, on_epoch=True, sync_dist=True)
+        return torch.zeros((), requires_grad=True)
+
+
+def fit_without_gradients(rank):
+    unstall.apply(skip=WATCHERS)
+    guard._LONGEST_PAUSE_FOR_A_KEY = 10 * HANG_SECONDS  # so that giving up does not hide a pause for ever
+    trainer = fit(NeverReduces(), steps=2 + 2 * rank, accelerator="cpu", devices=2, strategy="ddp", max_epochs=2)
+    return trainer.callback_metrics["rank"].item()
+
+
+@pytest.mark.skipif(Version(pl.__version__) >= Version("2.5.2"), reason="stock broadcasts in every step")
+def test_ranks_may_differ_in_backward_passes_that_reduce_nothing():
+    assert results(fit_without_gradients, 2) == [pytest.approx(2 / 3)] * 2
 
 
 class PredictsUnevenly(Toy):

@@ -129,10 +129,16 @@ class KeyGuard:
             self._reduction = outer
 
     def before_gradients(self, group: Any) -> None:
-        """Call before a backward pass in which DDP reduces its gradients in `group`."""
+        """Call before a backward pass in which DDP reduces its gradients in `group`.
+
+        If the last such pass issued nothing, its announcement still stands. Ranks may differ in how many of those they
+        make, as with a detached loss and uneven data.
+        """
         for each in self._groups.values():
             if each.group is group:
-                self._before_call(each, Call(FROM_CPP), None)
+                announcement = self._numbering.made(group) + 1, Call(FROM_CPP)
+                if not each.history or each.history[-1] != announcement:
+                    self._before_call(each, Call(FROM_CPP), None)
 
     def _listener(self, group: Any, method: Method, channel: hook.Channel) -> hook.Listener | None:
         if not is_numbered(method):
