@@ -98,6 +98,14 @@ CAUSES = (
         is_local=True,
     ),
     Cause(
+        "nccl_misused",
+        r"ncclInvalidUsage|NCCL [Ee]rror.{0,200}invalid usage",
+        "The usual misuse of NCCL is two ranks on one GPU: call torch.cuda.set_device(local_rank) before the first "
+        "collective. NCCL_DEBUG=WARN prints what it refused.",
+        _NCCL,
+        kinds=(Kind.NETWORK_OR_NCCL,),
+    ),
+    Cause(
         "unreachable_store",
         r"(?:trying to connect to|failed to connect to any network address of) \((?P<host>[^,]+), (?P<port>\d+)\)",
         "Nothing answered at {host}, port {port}. Check that this is the first node's address as the others see it, "
@@ -222,6 +230,14 @@ CAUSES = (
         "(sbatch --signal, --requeue).",
         _SBATCH,
         kinds=(Kind.ENDED_BY_SCHEDULER,),
+    ),
+    Cause(
+        "silent_until_the_limit",
+        r"^The job .{0,80}ended by its time limit",
+        "A longer time limit will not help a job that hangs. Run it with `unstall run`, which reports a stall as it "
+        "happens, with every rank's stack.",
+        _SBATCH,
+        kinds=(Kind.INSUFFICIENT_EVIDENCE,),
     ),
     Cause(
         "hangup",

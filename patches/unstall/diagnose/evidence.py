@@ -59,6 +59,7 @@ class Sign(str, Enum):
     SKIPPED_GRADIENTS = "skipped_gradients"  # it ran as many batches as its peers, with fewer of DDP's all-reduces
     JOINED = "joined"  # the ranks have met
     PROGRESSED = "progressed"  # the last training step; `number` is when the job last showed life, or 0
+    AT_START = "at_start"  # the last sign of life in a log with no step; `number` is its time, or 0
     CLEAN_EXIT = "clean_exit"  # the log's last lines are those of a program that ran to its end
     CANCELLED = "cancelled"  # the job was ended from outside; `detail` says by what, and `number` when, or is 0
     NODE_LOST = "node_lost"

@@ -228,9 +228,17 @@ class DumpReader:
         return after_a_gap or (frames[-1].function == "<module>" and not below_a_module)
 
     def _end(self, speaker: Speaker) -> None:
-        if dump := self._open.pop(speaker, None):
+        dump = self._open.pop(speaker, None)
+        if dump and not _is_a_stray_line(dump):
             speakers = [dump.speaker._replace(rank=rank) for rank in dump.ranks] or [dump.speaker]
             note_threads(dump.threads, speakers, self._notes, dump.on_a_timer)
+
+
+def _is_a_stray_line(dump: _Dump) -> bool:
+    """A message can end as a frame does, in `(file.py:12)`. Nothing else marks it as a stack."""
+    has_marks = dump.has_header or dump.on_a_timer or dump.ranks or dump.last_gdb_number is not None
+    only = dump.threads[0] if len(dump.threads) == 1 else None
+    return not has_marks and only is not None and len(only.frames) == 1 and "hread" not in only.source.text
 
 
 def _frame(text: str) -> Frame | None:
@@ -241,7 +249,7 @@ def _frame(text: str) -> Frame | None:
     if text.rstrip().endswith(")"):
         if match := _PY_SPY_PYTHON.match(text):
             return frame_at(match[1].replace("**", "__") or _EATEN, match[2] or _EATEN, match[3])
-        if (match := _PY_SPY_NATIVE.match(text)) and not text.lstrip().startswith("frame #"):
+        if (match := _PY_SPY_NATIVE.match(text)) and ": " not in text and "NCCL " not in text:
             return frame_at(match[1], match[2], match[3])
     if "File" in text and (match := _FAULTHANDLER.search(text)):
         return frame_at(match[3], match[1], match[2].strip("?"))

@@ -30,6 +30,7 @@ _SPAWN = spaced(
 )
 _SIGNAL_NAMES = {"SIGILL": 4, "SIGABRT": 6, "SIGBUS": 7, "SIGFPE": 8, "SIGKILL": 9, "SIGSEGV": 11}
 _DEEPSPEED = spaced(r"\] exits with return code = (-?\d{1,3})")
+_SUBPROCESS = spaced(r"CalledProcessError: Command .{0,3000} died with <Signals\.\w+: (\d{1,2})>")
 _OUT_OF_MEMORY = spaced(r"Detected \d+ oom[-_]kill event")
 _SUMMARY_HOST = spaced(r"^ host : ([\w.-]{1,64}) $")
 _VLLM = spaced(r"Worker proc VllmWorker-(\d{1,5}) died|VllmWorkerProcess pid (\d{1,9}) died, exit code: (-?\d{1,3})")
@@ -44,6 +45,8 @@ class LauncherReader:
         self._notes = notes
         self._listed: dict[Speaker, Speaker] = {}  # by torchrun agent: the rank whose summary entry is open
         self._hosts: dict[Speaker, str] = {}  # and that entry's host
+        self._pids: set[str] = set()  # of the processes that torchrun has named
+        self._reports = 0
         self._ray_death_at = -_RAY_LINES
         self.exited_ranks: set[int] = set()
 
@@ -76,6 +79,8 @@ class LauncherReader:
         elif "return" in text and (match := _DEEPSPEED.search(text)):
             # The --local_rank in this line is that of the last command started, whichever process failed.
             self._exit(Speaker(host=node.host, dump="a process that DeepSpeed does not name"), line, int(match[1]))
+        elif "Signals." in text and (match := _SUBPROCESS.search(text)):
+            self._exit(Speaker(host=node.host, dump="a process that its launcher does not name"), line, -int(match[1]))
         elif "oom" in text and _OUT_OF_MEMORY.search(text):  # its prefix is that of the node's first task
             self._notes.job_event(Sign.ERROR, self._notes.source(line), "SIGKILL from the out-of-memory killer")
 
@@ -91,11 +96,18 @@ class LauncherReader:
             self._exit(node._replace(local_rank=int(failed[2]), pid=int(failed[3])), line, int(failed[1]))
         if listed := _SUMMARY_RANK.search(line.text):
             self._listed[node] = node._replace(rank=int(listed[1]), local_rank=int(listed[2]))
-        if (status := _SUMMARY_EXIT.search(line.text)) and node in self._listed:
+        status = _SUMMARY_EXIT.search(line.text)
+        if status and node in self._listed:
             speaker = self._listed.pop(node)._replace(pid=int(status[2]))
             self._exit(speaker, line, int(status[1]))
             self._notes.processes[speaker].host = self._hosts.pop(node, "")
             self.exited_ranks.add(speaker.rank or 0)
+        self._pids.update(
+            ended, [found[-1] for found in _TORCHRUN_FAILED.findall(line.text)], status.groups()[1:] if status else ()
+        )
+        self._reports += bool(failed)
+        if failed or status:  # with several nodes in one file, the count says nothing
+            self._notes.job.settings["launched"] = str(len(self._pids)) if self._reports == 1 else ""
         if ended or failed or listed:
             self._notes.job.settings["launcher"] = "torchrun"
 

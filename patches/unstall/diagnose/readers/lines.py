@@ -34,7 +34,7 @@ _JSON_MESSAGE = re.compile(r'"(?:log|message|msg|textPayload)": ?("(?:[^"\\]|\\.
 _WHOLE_FRAME = re.compile(r"\s*\S+ \(\S+\)\s*$")
 _ENDS_IN_A_FUNCTION = re.compile(r'", ?line ?\d+,? ?in ?\S+$')
 _WATCHDOG = re.compile(r"ProcessGroupNCCL\.|\[Rank \d+\] Watchdog|\[PG |WorkNCCL")
-_WORTH_MENDING = re.compile(rf'{_WATCHDOG.pattern}|^\s*(?:File "|#\d+\s|\S+ \(\S*$)')
+_WORTH_MENDING = re.compile(rf'{_WATCHDOG.pattern}|^\s*(?:File "|#\d+\s|[\w.<>]+ \(\S*$)')
 _BOX_EDGES = ("\u2502", "\u256e", "\u256f")
 _DIGITS = re.compile(r"\d+")
 

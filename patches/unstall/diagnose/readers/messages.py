@@ -41,7 +41,8 @@ _SAYS_FINISHED = spaced(
 _CLEAN_EXIT = spaced(
     r"(?i)(?:job|training)\b.{0,60}exit(?:ed with)? (?:code|status)[\s:=]{0,3}0\b|exits successfully"
     r"|(?:job|script|run|training|tuning|evaluation|experiments?) (?:has )?(?:finished|completed|ended|done)\b"
-    r"|^successfully completed\.|^end time:|wandb: find logs at|training time:? \d+:\d\d:\d\d"
+    r"|^successfully completed\.|^end time:|wandb: find logs at|\*{5} (?:eval|test|predict) (?:metrics|results)"
+    r"|training time:? \d+:\d\d:\d\d"
 )
 _JOINED = spaced(r"All distributed processes registered|to perform barrier as|Init COMPLETE|is connected to \d+ peer")
 # A person's sentence about the end of training, or a program's about a part of it, does not report that end.
@@ -68,7 +69,8 @@ _MESSAGES = [
         "nccl",
         r"NCCL WARN.{0,120}(?:Got completion|completed with error|Call to ibv_(?:modify_qp|post|poll))",
         r"NCCL WARN.{0,120}(?:Connection (?:timed out|refused)|Network is unreachable|No route to host)",
-        r"nccl(?:System|Internal|UnhandledCuda)Error|NCCL error.{0,200}unhandled (?:cuda|system) error",
+        r"nccl(?:System|Internal|UnhandledCuda)Error|ncclInvalidUsage",
+        r"NCCL error.{0,200}unhandled (?:cuda|system) error",
     ),
     _means(Sign.TRANSFER_ERROR, "net/ib", r"NET/IB\w? : Got completion"),  # as torch quotes it, after "Last error:"
     _means(Sign.ERROR, "cuda", r"(?:terminated with exception|what\(\)): CUDA error:(?! invalid device ordinal)"),
@@ -119,6 +121,7 @@ _MESSAGES = [
         Sign.FINISHED,
         "",
         r"Trainer\.fit`? stopped|after training is done|'train_runtime'|worker group successfully finished",
+        r"Signaling Trainer to stop",
     ),
     _Message(Sign.FINISHED, "training", _SAYS_FINISHED),
     _means(
@@ -169,6 +172,8 @@ def announced_rank(line: Line) -> tuple[int, int] | None:
 
 def read_message(line: Line, notes: Notebook) -> None:
     text, lower = line.text, line.text.lower()
+    if "what():" in text:  # an exception that ended a C++ thread
+        notes.doubtful_error(line.speaker, notes.source(line), text.strip())
     if _JOINED.search(text):
         notes.ranks_have_met(notes.source(line))
     if _CLEAN_EXIT.search(text) and not _QUALIFIED.search(text):

@@ -13,6 +13,7 @@ _LONGEST_QUOTE = 400
 _MOST_PER_SPEAKER = 16
 _MOST_SPEAKERS = 100_000
 _STEPS_THAT_SHOW_RECOVERY = 2  # one may be a progress bar's last redraw
+_LINES_THAT_SHOW_RECOVERY = 200
 _LAST_LINES = 40
 _COUNT = re.compile(r"(\d+)/(\d+) \[|(?:[Ss]tep|[Ii]ter(?:ation)?)[\s=:]+(\d+)")
 
@@ -25,6 +26,7 @@ class Notebook:
         self.processes: dict[Speaker, Process] = defaultdict(Process)
         self.steps_logged = 0
         self.last_line = 0
+        self.may_be_caught: set[Speaker] = set()  # whose traceback does not reach out to the start of the program
         self._last_step = ""
         self._count = 0
         self._in_new_work = False  # a count began after training's end, and has not reached its own
@@ -139,14 +141,18 @@ class Notebook:
         self.job.events.append(Event(Sign.LINES_MISSING, Source(self.file)))
 
     def shows_trouble(self) -> bool:
-        failed = self.stands(Sign.ERROR, Sign.VERDICT, Sign.NO_RENDEZVOUS) or any(
-            self._keys[sign] for sign in (Sign.TIMED_OUT, Sign.ABORTED, Sign.EXITED)
-        )
-        return failed or any(process.stacks or process.collectives for process in self.processes.values())
+        ended = any(self._keys[sign] for sign in (Sign.TIMED_OUT, Sign.ABORTED, Sign.EXITED))
+        stacks_count = not self.awaits(Sign.CANCELLED)  # a cancellation leaves tracebacks of its own
+        waits = any((stacks_count and process.stacks) or process.collectives for process in self.processes.values())
+        return ended or waits or self.stands(Sign.ERROR, Sign.VERDICT, Sign.NO_RENDEZVOUS)
 
     def close(self) -> None:
         if self._in_new_work:
             self.withdraw(Sign.FINISHED)
+        for speaker in () if self.awaits(Sign.TIMED_OUT) else self.may_be_caught:
+            error = self.first(speaker, Sign.ERROR)
+            if error and error.source.line < self.last_line - _LINES_THAT_SHOW_RECOVERY:
+                self.replace(speaker, replace(error, outlived=True))
         clean_exit = self.first(NOBODY, Sign.CLEAN_EXIT)
         if clean_exit and clean_exit.source.line < self.last_line - _LAST_LINES:
             self.withdraw(Sign.CLEAN_EXIT)

@@ -13,6 +13,7 @@ _RECOVERED = spaced(r"unstall: the job is moving again")
 _RANKS = re.compile(r"\s*(Suspects|Waiting): +(?:ranks? ([\d, -]+))?(?:on ([\w.-]+)\s*$)?")
 _SECTION = re.compile(r"\s*(Suspects:|Shown by|Stacks, innermost|What to do|Notes\s*$|Report: |unstall: )")
 _MOST_LINES = 150
+_MOST_SUMMARY_LINES = 12
 
 
 class OwnVerdictReader:
@@ -25,25 +26,24 @@ class OwnVerdictReader:
     def read(self, line: Line) -> bool:
         """Return whether the line is our own prose, which quotes messages and must not be taken for them."""
         text, notes = line.text, self._notes
-        if "unstall" in text and (TITLE.search(text) or _RECOVERED.search(text)):
+        found = TITLE.search(text) if "unstall" in text else None
+        if found or ("unstall" in text and _RECOVERED.search(text)):
             notes.withdraw(Sign.VERDICT)
-            self._title, self._summary, self._section = line if TITLE.search(text) else None, [], ""
+            self._title, self._summary, self._section = line if found else None, [], ""
         title = self._title
         if title is None or line.speaker != title.speaker:
             return False
-        section = _SECTION.match(text) if line is not title else None
+        section = None if found else _SECTION.match(text)
         self._section = section[1] if section else self._section
-        if self._section.startswith(("Report", "unstall")) or line.number > title.number + _MOST_LINES:
+        most_lines = _MOST_LINES if self._section else _MOST_SUMMARY_LINES
+        if self._section.startswith(("Report", "unstall")) or line.number > title.number + most_lines:
             self._title = None
             return False
         if not self._section:
-            self._summary.append(text[TITLE.search(text).end() :] if line is title else text)  # type: ignore[union-attr]
-            notes.replace(NOBODY, Event(Sign.VERDICT, notes.source(title), " ".join(" ".join(self._summary).split())))
-            return line.number <= title.number + 6
-        listed = _RANKS.match(text)
-        for rank in expand_ranges(listed[2] or "") if listed else ():
-            assert listed
-            notes.event(Speaker(rank=rank, host=listed[3] or ""), Sign.VERDICT, notes.source(line), listed[1])
-        return not self._section.startswith("Stacks") and (
-            not text.strip() or text[0] == " " or bool(section or listed)
-        )
+            self._summary += text[found.end() if found else 0 :].split()
+            notes.replace(NOBODY, Event(Sign.VERDICT, notes.source(title), " ".join(self._summary)))
+            return True
+        if listed := _RANKS.match(text):
+            for rank in expand_ranges(listed[2] or ""):
+                notes.event(Speaker(rank=rank, host=listed[3] or ""), Sign.VERDICT, notes.source(line), listed[1])
+        return not self._section.startswith("Stacks") and (text[:1] in ("", " ") or bool(section or listed))

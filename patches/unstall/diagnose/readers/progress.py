@@ -17,6 +17,7 @@ PROGRESS = re.compile(
 )
 PREPROCESSING = r"(?:examples|\bex|\bba)/s|s/ ?(?:examples|ba\b)|(?:[Tt]okeniz|[Pp]reprocess|[Pp]acking)[^|\[]{0,60}%\|"
 _NO_TRAINING = re.compile(rf"{PREPROCESSING}|(?:[Ll]oading|Fetching|Resolving|Capturing)[^|\[]{{0,60}}%\|")
+EMPTY_BAR = re.compile(r"\b0(?:/\d{1,12}|/\?|it) \[00:00")
 _CLOCK = r"[ T_](?P<hour>[012]\d):(?P<minute>[0-5]\d):(?P<second>[0-5]\d)"
 _MONTH, _DAY = r"(?P<month>0[1-9]|1[012])", r"(?P<day>[0-3]\d)"
 _STAMPS = (
@@ -26,6 +27,7 @@ _STAMPS = (
 )
 _HAS_A_CLOCK = re.compile(r":\d\d:\d\d")
 _ELAPSED = re.compile(r"\d \[(?:(\d{1,4}):)?(\d\d):(\d\d)<")
+_MOST_UNSTAMPED_LINES = 30
 _UNSTAMPED_START = 1200  # seconds that may pass unseen between a time stamp and the start of a progress bar
 
 
@@ -41,18 +43,26 @@ class ProgressReader:
         self._last_step_at = 0
         self._longest_pause = 0
         self._last_line = 0
+        self._last_life: Source | None = None
+        self._lines_since_life = 0
 
     def read(self, line: Line) -> None:
         notes, stamp = self._notes, self.time_of(line)
-        step = PROGRESS.search(line.text)
-        is_step = bool(step and not _NO_TRAINING.search(line.text) and notes.step(step[0]))
-        if line.number > self._last_line + 1 and not stamp:  # lines were passed over, and any time with them
-            self._now = self._last_step_at = 0
-        if stamp and (is_step or not notes.awaits(Sign.CANCELLED)):
+        step = None if _NO_TRAINING.search(line.text) else PROGRESS.search(line.text)
+        is_empty_bar = bool(not notes.steps_logged and EMPTY_BAR.search(line.text))
+        is_step = bool(step and not is_empty_bar and notes.step(step[0]))
+        if notes.awaits(Sign.CANCELLED) and not is_step:
+            return
+        self._lines_since_life = 0 if stamp or is_step else self._lines_since_life + 1
+        if stamp:
             self._now, self._since_stamp = stamp, 0
+        elif line.number > self._last_line + 1 or self._lines_since_life > _MOST_UNSTAMPED_LINES:
+            self._now = self._last_step_at = 0  # any time may have passed in lines that were not read or have no stamp
         if is_step:
             self._step = notes.source(line)
             self._time_step(line, bool(stamp))
+        elif stamp or is_empty_bar:
+            self._last_life = notes.source(line)
 
     def count(self, line: Line) -> None:
         """Call this after every line, whichever reader took it."""
@@ -82,8 +92,10 @@ class ProgressReader:
         return calendar.timegm((year, *map(int, match.group("month", "day", "hour", "minute", "second"))))
 
     def close(self) -> None:
+        job = self._notes.job
         if self._step:
-            job = self._notes.job
             job.events.append(Event(Sign.PROGRESSED, self._step, number=self._now))
             unsure = _UNSTAMPED_START + self._since_stamp // 3 if self._since_stamp else 0
             job.settings["longest_pause"] = str(max(self._longest_pause, unsure))
+        elif self._last_life:
+            job.events.append(Event(Sign.AT_START, self._last_life, number=self._now))

@@ -25,14 +25,16 @@ _LAUNCHER_STARTS = spaced(
 )
 # Every rank may print these, so one rank's can follow another's failure in the same run.
 _PROGRAM_STARTS = spaced(r"^usage: \S+ \[|^using world size: \d")
+_MOST_FLUSHED_LINES = 200
 _STEPS_OF_A_NEW_RUN = 3  # peers can log a step or two after one node's launcher has given up
 
 
 class _Run:
     """One attempt of the job. A requeued, restarted or repeated job appends the next to the same file."""
 
-    def __init__(self, file: str, is_inferred: bool = False) -> None:
+    def __init__(self, file: str, first_line: int = 1, is_inferred: bool = False) -> None:
         self.notes = Notebook(file, speaker_of_file(file))
+        self.first_line = first_line
         self._is_inferred = is_inferred  # only steps show that it began, and they may be output that was flushed late
         self._started: set[int] = set()
         self._launchers: set[Speaker] = set()
@@ -48,22 +50,21 @@ class _Run:
     def successor(self, line: Line) -> "_Run | None":
         """Return the next run, if this line belongs to one."""
         notes, start = self.notes, announced_rank(line)
-        has_run = bool(notes.steps_logged or notes.awaits(Sign.FINISHED) or self._steps_at_end is not None)
-        if start:
-            is_new = (has_run or notes.shows_trouble()) if start[0] in self._started else self._steps_at_end is not None
-            is_new = is_new and (start[0] in self._started or not self._started)
+        has_worked = bool(notes.steps_logged or notes.awaits(Sign.FINISHED))
+        if start:  # a rank starts once, and none starts after the end
+            has_ended = self._steps_at_end is not None and not self._started
+            is_new = has_ended or (start[0] in self._started and (has_worked or notes.shows_trouble()))
         elif _LAUNCHER_STARTS.search(line.text):
             is_another_node = bool(self._launchers) and line.speaker not in self._launchers
-            is_new = (has_run or notes.shows_trouble()) and not is_another_node
+            is_new = not is_another_node and (has_worked or self._steps_at_end is not None or notes.shows_trouble())
         else:
-            is_new = line.speaker.rank in self._launcher.exited_ranks or bool(
-                has_run and _PROGRAM_STARTS.match(line.text) and (notes.steps_logged or notes.awaits(Sign.FINISHED))
-            )
+            has_exited = line.speaker.rank in self._launcher.exited_ranks
+            is_new = has_exited or (has_worked and _PROGRAM_STARTS.match(line.text) is not None)
         steps_since = 0 if self._steps_at_end is None else notes.steps_logged - self._steps_at_end
         if not is_new and steps_since < _STEPS_OF_A_NEW_RUN:
             return None
-        run = _Run(notes.file, is_inferred=not is_new)
-        run.notes.job.settings |= notes.job.settings
+        run = _Run(notes.file, line.number, is_inferred=not is_new)
+        run.notes.job.settings |= {name: value for name, value in notes.job.settings.items() if name != "launched"}
         return run
 
     def read(self, line: Line) -> None:
@@ -102,10 +103,19 @@ class _Run:
 
     def has_an_ending(self) -> bool:
         notes, cancelled = self.notes, self.notes.first(NOBODY, Sign.CANCELLED)
-        if self._is_inferred:
+        if self._is_inferred and not self._is_long():
             by_the_scheduler = cancelled is not None and cancelled.detail in BY_THE_SCHEDULER
             return by_the_scheduler or notes.stands(Sign.FINISHED, Sign.ERROR, Sign.TIMED_OUT, Sign.VERDICT)
-        return bool(cancelled) or notes.shows_trouble() or notes.stands(Sign.FINISHED, Sign.CLEAN_EXIT)
+        has_finished = notes.stands(Sign.FINISHED) or (notes.steps_logged > 0 and notes.stands(Sign.CLEAN_EXIT))
+        return has_finished or cancelled is not None or notes.shows_trouble()
+
+    def matters_more_than(self, earlier: "_Run") -> bool:
+        """A run that only stops matters less than one that failed, and more than one that was cancelled."""
+        is_real = not self._is_inferred or self._is_long()
+        return self.has_an_ending() or (is_real and not earlier.notes.shows_trouble())
+
+    def _is_long(self) -> bool:
+        return self.notes.last_line - self.first_line > _MOST_FLUSHED_LINES
 
     def close(self) -> None:
         self._dumps.close()
@@ -113,32 +123,33 @@ class _Run:
 
 
 def read_text(file: str, blocks: Iterable[bytes], sieve: Sieve) -> Notebook:
-    """Return the notes on the last run that came to an end, good or bad, or else on the last run."""
-    run, runs, first_line = _Run(file), 1, 1
-    failed: Notebook | None = None
-    failed_from = 0
+    """Return the notes on the last run that matters."""
+    run, runs = _Run(file), 1
+    earlier: _Run | None = None  # the last before `run` that came to an end
+    first_failure = ""
     stalls: list[frozenset[tuple[int, str]]] = []
     for line in _lines(blocks, sieve):
         if successor := run.successor(line):
             run.close()
             runs += run.is_of_the_job()
             if run.is_of_the_job() and run.has_an_ending():
-                went_wrong = run.notes.shows_trouble() or run.notes.awaits(Sign.CANCELLED)
-                failed, failed_from = run.notes if went_wrong else None, first_line
-                stalls = [*stalls[-1:], _stalled_at(run.notes)]
-            run, first_line = successor, line.number
+                earlier, stalls = run, [*stalls[-1:], _stalled_at(run.notes)]
+                if run.notes.shows_trouble() and not first_failure:
+                    first_failure = f" The first to fail is at lines {run.first_line}-{run.notes.last_line}."
+            run = successor
         run.read(line)
     run.close()
-    notes = run.notes
-    if failed and not run.has_an_ending():
-        notes = failed
+    if earlier and not run.matters_more_than(earlier):
+        notes = earlier.notes
         notes.job.notes.append(
-            f"The last run in {file} shows no ending. This is about an earlier one, from line {failed_from}."
+            f"The last run in {file} shows no ending. This is about an earlier one, from line {earlier.first_line}."
         )
-    elif runs > 1:
+    else:
+        notes = run.notes
         stalls.append(_stalled_at(notes))
-        earlier = f" The run from line {failed_from} ended early." if failed else ""
-        notes.job.notes.append(f"{file} holds {runs} runs. This is about the last, from line {first_line}.{earlier}")
+        if runs > 1:
+            about = f"This is about the last, from line {run.first_line}."
+            notes.job.notes.append(f"{file} holds {runs} runs. {about}{first_failure}")
     if len(stalls) > 1 and stalls[-1] & stalls[-2]:
         source = next(c.source for process in notes.processes.values() for c in process.collectives)
         notes.event(NOBODY, Sign.SIGNATURE, source, "same_place_every_run")

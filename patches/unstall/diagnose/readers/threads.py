@@ -24,7 +24,9 @@ _LAUNCHERS = (
 )
 _HELPER_PROGRAMS = re.compile(
     r"(?:^|/)bin/(?:wandb|pip[\d.]*|conda|mamba|tensorboard|hf|huggingface-cli|jupyter[\w-]*|mlflow|aws|gsutil|gpustat)$"
+    r"|^wandb/(?:__main__|sdk/internal/|sdk/service/)"
 )
+_CLEANS_UP = {"_run_finalizers", "__del__", "_feed", "_serve", "_exitfunc"}
 _STARTS_A_RANK = {"_wrap", "_wrapping_function"}
 
 
@@ -68,8 +70,9 @@ def is_launcher(frames: tuple[Frame, ...]) -> bool:
 
 
 def is_helper(frames: tuple[Frame, ...]) -> bool:
-    """A tool that a batch script runs beside the job, or a service that a library starts."""
-    return any(_HELPER_PROGRAMS.search(frame.file) or "wandb/__main__" in frame.file for frame in frames[-4:])
+    """A tool that a batch script runs beside the job, a service that a library starts, or a clean-up routine."""
+    is_clean_up = bool(frames) and frames[-1].function in _CLEANS_UP
+    return is_clean_up or any(_HELPER_PROGRAMS.search(frame.file) for frame in frames[-4:])
 
 
 def is_no_rank(frames: tuple[Frame, ...]) -> bool:

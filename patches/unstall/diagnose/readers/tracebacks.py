@@ -18,6 +18,7 @@ _RICH_EDGES = ("\u2502", "\u2570")
 # Processes that share a terminal write their markers and their exceptions' names over each other.
 _MARKERS = re.compile(r"[\^~]+")
 _REPEATED = re.compile(r"^([\w.]{1,80}?(?:Error|Exception))\1+|(?<=: )(?:: ?)+")
+_CHAINED = spaced(r"During handling of the above|The above exception was the direct")
 _LOGGED = re.compile(r"\b(?:ERROR|WARNING)\b")
 _EXCEPTION = re.compile(
     r"\s*((?:\w{1,60}\.){0,12}(?:[A-Z]\w{0,60})?(?:Error|Exception|Interrupt|Exit|StopIteration))(?::\s*(.*)|\s*$)"
@@ -40,6 +41,9 @@ _FROM_COMMUNICATION = spaced(
 # A rank that takes another collective's bytes for a pickle, or for its length, is a victim of a mismatch.
 _GARBLED = spaced(r"more than 1EB|UnpicklingError|EOFError|Storage size calculation overflowed|negative dimension")
 _PASSES_OBJECTS = {"broadcast_object_list", "all_gather_object", "gather_object", "scatter_object_list"}
+_MEETS_THE_OTHERS = {"init_process_group", "next_rendezvous"}
+_OUTERMOST = {"<module>", "_run_module_as_main", "_bootstrap", "_wrap"}
+_MISUSE = spaced(r"not been initialized|doesn't have NCCL|[Tt]ensors must be|No backend type|group twice|no GPUs found")
 _FATAL_ALONE = spaced(r"CUDA (?:out of memory|error)|OutOfMemoryError|DataLoader (?:worker|timed out)|^SyntaxError")
 
 
@@ -62,12 +66,13 @@ class TracebackReader:
         self._excused_at: dict[Speaker, int] = {}
         self._titled: dict[int, int] = {}  # the rank that we named for the traceback that starts at a line
         self._logged_at = -9
+        self._last_was_harmless = False
         self._unfinished: tuple[Speaker, int] | None = None  # an error whose message may be on the next line
 
     def read(self, line: Line) -> bool:
         """Returns whether the line is code that the traceback quotes, which must not be taken for a message."""
         text, speaker = line.text, line.speaker
-        if _HARMLESS.search(text):
+        if _HARMLESS.search(text) or (self._last_was_harmless and _CHAINED.search(text)):
             self._excused_at[speaker] = line.number
         if "unstall" in text and (title := _OUR_TITLE.search(text)):
             self._titled = {line.number + 1: int(title[1])}
@@ -115,9 +120,11 @@ class TracebackReader:
     def _close(self, line: Line, traceback: _Open | None, name: str) -> None:
         text, notes = line.text.strip(), self._notes
         frames = tuple(reversed(traceback.frames)) if traceback else ()
-        if (traceback and traceback.harmless) or _REPORTS_ANOTHER_PROCESS.search(text) or is_launcher(frames):
-            return
-        if is_helper(frames):
+        self._last_was_harmless = bool(traceback and traceback.harmless) or is_helper(frames)
+        is_meeting = any(frame.function in _MEETS_THE_OTHERS for frame in frames) and "NCCL" not in text
+        if is_meeting and (TIMED_OUT.search(text) or "DistNetworkError" in name):
+            notes.event(line.speaker, Sign.NO_RENDEZVOUS, notes.source(line))
+        if self._last_was_harmless or _REPORTS_ANOTHER_PROCESS.search(text) or is_launcher(frames):
             return
         speaker, source = line.speaker, notes.source(line)
         if traceback and traceback.rank is not None:
@@ -160,10 +167,12 @@ class TracebackReader:
         if known and frames and known.detail.startswith(f"{name}: Caught {name} in"):
             notes.replace(speaker, Event(Sign.ERROR, source, detail))  # a data worker's own error follows its wrapper
         notes.event(speaker, Sign.ERROR, source, detail)
+        if frames and frames[0].function not in _OUTERMOST and speaker.rank is None:
+            notes.may_be_caught.add(speaker)
         self._unfinished = (speaker, line.number) if text.endswith(":") else None
 
 
 def _raised_by_a_collective(frames: tuple[Frame, ...], text: str) -> bool:
     """Whatever its wording, such an error may be another rank's fault."""
     inside = bool(frames) and frames[0].file.endswith("distributed_c10d.py")
-    return inside and text.startswith("RuntimeError") and not _FATAL_ALONE.search(text)
+    return inside and text.startswith("RuntimeError") and not (_FATAL_ALONE.search(text) or _MISUSE.search(text))

@@ -9,6 +9,8 @@ from unstall.diagnose.rules.wait_graph import WaitGraph
 from unstall.frames.activity import Activity, Doing
 
 _GAVE_UP = (Sign.TIMED_OUT, Sign.ABORTED)
+UPSETS = (*_GAVE_UP, Sign.PEER_LOST, Sign.SIZES_DIFFER, Sign.FABRIC_ERROR, Sign.TRANSFER_ERROR)
+"""The signs that communication went wrong."""
 _SIGABRT = -6
 _SHORTEST_HANG = 600
 _WIDEST_TIME_ZONE = 14 * 3600
@@ -31,6 +33,7 @@ class Case:
         self.finished = next((event for event in evidence.saw(Sign.FINISHED) if not event.outlived), None)
         self.cancelled = next(evidence.saw(Sign.CANCELLED), None)
         self.last_step = max(evidence.saw(Sign.PROGRESSED), key=lambda event: event.number, default=None)
+        self.last_life = self.last_step or max(evidence.saw(Sign.AT_START), key=lambda e: e.number, default=None)
         self._ends = [event.source for event in evidence.events if event.sign is Sign.ENDED_BY_LAUNCHER]
         self._first_timeouts: dict[str, Source] = {}
         for event in sorted(self.timeouts, key=lambda event: event.source.line):
@@ -74,9 +77,9 @@ class Case:
     @cached_property
     def silence(self) -> int | None:
         """Seconds from the job's last sign of life to its cancellation, if the input has both times."""
-        if not (self.cancelled and self.cancelled.number and self.last_step and self.last_step.number):
+        if not (self.cancelled and self.cancelled.number and self.last_life and self.last_life.number):
             return None
-        seconds = self.cancelled.number - self.last_step.number
+        seconds = self.cancelled.number - self.last_life.number
         # The scheduler and a container may be in different time zones, so whole hours prove nothing.
         beyond_the_hour = (seconds + 60) % 3600 - 60
         if beyond_the_hour <= min(self._longest_pause + 60, 1200):
@@ -119,7 +122,9 @@ class Case:
         """Ranks that report no timeout, in a log that is whole enough for that to mean something."""
         evidence = self.evidence
         reported = {rank for rank, process in self.by_rank.items() if self._timed_out(process)}
-        size = evidence.world_size or max(self.by_rank, default=0) + 1
+        # In a log that reaches back to the steps, torchrun's report names every process that it started.
+        launched = evidence.settings.get("launched", "") if self.last_step else ""
+        size = evidence.world_size or max(max(self.by_rank, default=0) + 1, int(launched or 0))
         ended = any(evidence.saw(Sign.EXITED, Sign.ENDED_BY_LAUNCHER))
         if not reported or not self.timeouts or size - len(reported) > max(1, size // 4):
             return []
@@ -132,6 +137,7 @@ class Case:
             # Without the start of the log, only torchrun can show that it had just one rank left to end.
             left = [process for process in self.processes if process.saw(Sign.ENDED_BY_LAUNCHER) and not process.stacks]
             is_whole = len(quiet) == len(left) == 1 and not self.waits(left[0])
+            is_whole = is_whole or (len(quiet) == 1 and launched == str(size))
         else:
             # A rank that never speaks may be in a log that we were not given.
             spoke = all(process.events or process.positions or process.stacks for process in quiet)

@@ -3,7 +3,8 @@
 from unstall.diagnose.evidence import Process, Sign
 from unstall.diagnose.readers.endings import BY_THE_SCHEDULER
 from unstall.diagnose.readers.own_verdict import TITLE
-from unstall.diagnose.rules.saved.case import Case
+from unstall.diagnose.readers.progress import EMPTY_BAR
+from unstall.diagnose.rules.saved.case import UPSETS, Case
 from unstall.diagnose.verdict import Confidence, Kind, Verdict, names
 from unstall.frames.activity import Doing
 
@@ -60,7 +61,7 @@ def never_formed(case: Case) -> Verdict | None:
 def ended_from_outside(case: Case) -> Verdict | None:
     """A time limit, a cancellation or a signal, with no sign of trouble before it."""
     end, step = case.cancelled, case.last_step
-    if end is None or case.had_gone_silent or _trouble_came_first(case):
+    if end is None or case.had_gone_silent or _never_stepped(case) or _trouble_came_first(case):
         return None
     if case.silence is None:
         # People interrupt a job because it hangs, and then its tracebacks show where.
@@ -68,7 +69,7 @@ def ended_from_outside(case: Case) -> Verdict | None:
         if case.finished or (is_held and end.detail not in BY_THE_SCHEDULER):
             return None
     summary = f"The job was ended by {end.detail}"
-    if case.silence is not None:
+    if step and case.silence is not None:
         confidence, summary = Confidence.HIGH, f"{summary} while it was still moving. Nothing hung."
     elif step:
         confidence = Confidence.MEDIUM
@@ -80,28 +81,38 @@ def ended_from_outside(case: Case) -> Verdict | None:
     return Verdict(Kind.ENDED_BY_SCHEDULER, confidence, summary, [], [end.source, *([step.source] if step else [])])
 
 
+def _never_stepped(case: Case) -> bool:
+    """Whether a progress bar stayed at zero until the scheduler ended the job."""
+    by_the_scheduler = case.cancelled is not None and case.cancelled.detail in BY_THE_SCHEDULER
+    is_at_zero = not case.last_step and case.last_life is not None and EMPTY_BAR.search(case.last_life.source.text)
+    return by_the_scheduler and bool(is_at_zero)
+
+
 def _trouble_came_first(case: Case) -> bool:
     evidence = case.evidence
-    signs = (Sign.TIMED_OUT, Sign.ABORTED, Sign.PEER_LOST, Sign.FABRIC_ERROR, Sign.TRANSFER_ERROR, Sign.SIZES_DIFFER)
-    events = [event for event in evidence.saw(*signs) if not event.outlived] + list(evidence.saw(Sign.EXITED))
+    events = [event for event in evidence.saw(*UPSETS) if not event.outlived] + list(evidence.saw(Sign.EXITED))
     if any(not case.after_the_end(event) for event in events + case.signatures("abort_failed")):
         return True
     return bool(case.dumped_by_a_tool) or any(process.pending() for process in case.processes)
 
 
 def went_silent(case: Case) -> Verdict | None:
-    if not (case.had_gone_silent and case.cancelled and case.last_step and case.silence):
+    end, life = case.cancelled, case.last_life
+    if end is None or life is None or not (case.had_gone_silent or _never_stepped(case)):
         return None
-    hours, minutes = divmod(case.silence // 60, 60)
-    summary = (
-        f"The job hung: it had been silent for {f'{hours} h ' if hours else ''}{minutes} min when it was ended by "
-        f"{case.cancelled.detail}."
-    )
-    sources = [case.last_step.source, case.cancelled.source]
+    hours, minutes = divmod((case.silence or 0) // 60, 60)
+    silence = f"{hours} h {minutes} min" if hours else f"{minutes} min"
+    if not case.had_gone_silent:
+        summary = f"The job had not finished its first step when it was ended by {end.detail}."
+    elif case.last_step:
+        summary = f"The job hung: it had been silent for {silence} when it was ended by {end.detail}."
+    else:
+        summary = (
+            f"The job had been silent for {silence} when it was ended by {end.detail}. It hung, or logs elsewhere."
+        )
+    sources = [life.source, end.source]
     for sign, (kind, doing) in _LAST_WORDS.items():
         for event in case.evidence.saw(sign):
-            if case.last_step.source.precedes(event.source):
+            if not event.source.precedes(life.source):
                 return Verdict(kind, Confidence.LOW, f"{summary} It was last {doing}.", [], [event.source, *sources])
-    return Verdict(
-        Kind.INSUFFICIENT_EVIDENCE, Confidence.MEDIUM, f"{summary} The input does not show why.", [], sources
-    )
+    return Verdict(Kind.INSUFFICIENT_EVIDENCE, Confidence.LOW, f"{summary} The input does not show why.", [], sources)

@@ -5,7 +5,7 @@ import re
 from unstall.diagnose.causes import LOCAL_TO_NCCL, cause_in
 from unstall.diagnose.evidence import Event, Phase, Process, Sign, Source
 from unstall.diagnose.rules.quotes import stack_source
-from unstall.diagnose.rules.saved.case import Case
+from unstall.diagnose.rules.saved.case import UPSETS, Case
 from unstall.diagnose.verdict import SLOW_WORK, Confidence, Kind, Verdict, names
 from unstall.frames.activity import Doing
 
@@ -92,7 +92,7 @@ def _deaths(case: Case) -> list[tuple[Process, Event]]:
     if case.finished and all(event.outlived for event in evidence.saw(Sign.ERROR)):
         return []
     # A rank that loses a peer exits with 1.
-    upsets = (Sign.PEER_LOST, Sign.TIMED_OUT, Sign.ABORTED, Sign.SIZES_DIFFER, Sign.FABRIC_ERROR, Sign.TRANSFER_ERROR)
+    upsets = (*UPSETS, Sign.NO_RENDEZVOUS)
     nameless_upset = any(event.sign in upsets for event in evidence.events) or any(
         process.rank is None and process.saw(*upsets) for process in case.processes
     )
@@ -103,7 +103,9 @@ def _deaths(case: Case) -> list[tuple[Process, Event]]:
             if told_to_stop or case.waits(process) or not case.before_any_timeout(event) or case.after_the_end(event):
                 continue
             if event.number == _SIGABRT:  # in a log that reaches back to the steps, a timeout would show
-                is_own = bool(case.last_step) and not any(evidence.saw(*upsets, Sign.LINES_MISSING))
+                is_own = (bool(case.last_step) or any(evidence.saw(Sign.ERROR))) and not any(
+                    evidence.saw(*upsets, Sign.LINES_MISSING)
+                )
             elif event.number < 0:
                 is_own = event.number in _FAULT_SIGNALS and not (case.timeouts and _elsewhere(case, event))
             else:

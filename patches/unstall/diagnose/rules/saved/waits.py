@@ -1,15 +1,20 @@
 """Rules for a job in which nobody is seen to fail or to disagree."""
 
-from unstall.diagnose.evidence import Event, Phase, Sign
+import re
+
+from unstall.diagnose.evidence import Event, Phase, Sign, Source
 from unstall.diagnose.rules import common
 from unstall.diagnose.rules.quotes import stack_source
 from unstall.diagnose.rules.saved.case import Case
 from unstall.diagnose.rules.saved.own_faults import fails_in_teardown
 from unstall.diagnose.verdict import Confidence, Kind, Verdict, names
 from unstall.frames.activity import Doing
+from unstall.frames.symptoms import is_local_nccl_error
 from unstall.nccl import defects as nccl_defects
 
 _COMMAND_NOT_FOUND = 127
+_SUCCESS = re.compile(r"(?i)success|exit")
+_OF_A_TOTAL = re.compile(r"(?<![\w/])(\d{1,12}) ?/ {0,8}(\d{1,12})(?![\w/])")
 
 
 def missing_rank(case: Case) -> Verdict | None:
@@ -45,7 +50,10 @@ def network_or_nccl(case: Case) -> Verdict | None:
     faults = [event for event in case.evidence.saw(Sign.FABRIC_ERROR) if not event.outlived] or _transfer_errors(case)
     if faults and (case.stalled or not case.finished):
         sure = case.stalled and faults[0].sign is Sign.FABRIC_ERROR
-        return common.fabric_verdict(faults, case.wait_sources(), sure)
+        verdict = common.fabric_verdict(faults, case.wait_sources(), sure)
+        if all(is_local_nccl_error(event.source.text) for event in faults):
+            verdict.failures.append("local_nccl_error")
+        return verdict
     return _known_deadlock(case) or common.circle_verdict([case.by_rank[rank] for rank in case.graph.circle()])
 
 
@@ -127,6 +135,14 @@ def device_stall(case: Case) -> Verdict | None:
     return Verdict(Kind.DEVICE_STALL_CAUSE_UNKNOWN, confidence, summary, [], case.wait_sources())
 
 
+def _ran_out_its_steps(case: Case, exits: list[Source]) -> bool:
+    """A batch script says goodbye after a failure too, which may be in a file that we were not given."""
+    if not exits or not case.last_step:
+        return any(_SUCCESS.search(source.text) for source in exits)
+    count = _OF_A_TOTAL.search(case.last_step.source.text)
+    return not count or int(count[1]) >= 0.9 * int(count[2])
+
+
 def healthy(case: Case) -> Verdict | None:
     end = case.finished or next(case.evidence.saw(Sign.FINISHED), None)
     if case.stalled or case.dumped or _bad_ends(case):
@@ -134,7 +150,11 @@ def healthy(case: Case) -> Verdict | None:
     if not end:
         exits = [event.source for event in case.evidence.saw(Sign.CLEAN_EXIT) if not event.outlived]
         summary = "The program ran to its end, and nothing shows a stall or a failure."
-        return Verdict(Kind.HEALTHY, Confidence.MEDIUM, summary, [], exits[:1]) if exits else None
+        return (
+            Verdict(Kind.HEALTHY, Confidence.MEDIUM, summary, [], exits[:1])
+            if _ran_out_its_steps(case, exits)
+            else None
+        )
     summary = "Training reached its end, and nothing shows a stall or a failure."
     if end.outlived:
         summary += " More steps follow it: a test's, or output that was flushed late."
