@@ -33,7 +33,7 @@ from unstall import UnstallError
 from unstall.diagnose import Evidence, Report, gather, gathering, inputs
 from unstall.diagnose.causes import CAUSES, cause_in
 from unstall.diagnose.evidence import Condition, Event, Process, Sign, Source
-from unstall.diagnose.readers.sieve import Sieve
+from unstall.diagnose.readers import sieve
 
 C10D = "torch/distributed/distributed_c10d.py"
 BANNER = "W0311 08:00:00.1 70 torch/distributed/run.py:793] Setting OMP_NUM_THREADS environment variable for each\n"
@@ -63,7 +63,8 @@ def test_every_case_gets_its_whole_answer(how):
 
 
 def test_every_case_is_right_when_only_lines_with_a_cue_are_read(monkeypatch):
-    monkeypatch.setattr(gathering, "Sieve", functools.partial(Sieve, read_in_full=0))
+    monkeypatch.setattr(gathering, "Sieve", functools.partial(sieve.Sieve, read_in_full=0))
+    monkeypatch.setattr(sieve, "_LAST_LINES", 1)
     found = {name: mistakes(report_on(case(name)[0]), expected_of(name)) for name in ALL_CASES}
     assert {name: wrong for name, wrong in found.items() if wrong} == {}
 
@@ -171,6 +172,7 @@ ENDINGS = {
             traceback("KeyError: 1", "[rank1]: ") + torchrun_report(1) + steps(0, 9) + "Job finished\n",
             [1],
         ),
+        "a message that quotes a frame": (traceback('RuntimeError: see File "a.py", line 1, in f', "[rank1]: "), [1]),
         "Rich": (rich("ValueError: x", "[rank2]: ") + timeouts([0, 1]), [2]),
         "the shell reports a kill": ("job.sh: line 15: 1629 Killed     python train.py\nJob finished\n", []),
         "a misuse of c10d": (traceback("RuntimeError: Tensors must be CUDA and dense", "[rank1]: ", C10D), [1]),

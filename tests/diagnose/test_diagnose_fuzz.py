@@ -6,7 +6,7 @@ import os
 import random
 import re
 
-from hang_logs import CASES, SAMPLES, case, report_on
+from hang_logs import ALL_CASES, CASES, SAMPLES, case, report_on
 
 from unstall import UnstallError
 
@@ -33,7 +33,7 @@ def mutate(data, corpus, chance):
 
 
 def test_a_mutated_file_gets_a_report_or_a_clear_error():
-    corpus = [case(name)[0].encode() for name in CASES] * 4
+    corpus = [case(name)[0].encode() for name in ALL_CASES] * 2
     corpus += [report_on(case(name)[0]).to_json().encode() for name in CASES]
     corpus += [gzip.decompress(path.read_bytes())[:30_000] for path in sorted(SAMPLES.rglob("*.gz"))]
     chance, reports = random.Random(SEED), 0

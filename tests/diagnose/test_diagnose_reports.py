@@ -29,7 +29,7 @@ from hang_logs import (
 )
 
 from unstall.diagnose import Report, gather, gathering
-from unstall.diagnose.readers.sieve import Sieve
+from unstall.diagnose.readers import sieve
 
 C10D = "torch/distributed/distributed_c10d.py"
 TIMER = ["synchronize (torch/cuda/__init__.py:783)", "stop (nemo/utils/timers.py:115)", *LOOP[1:]]
@@ -176,7 +176,8 @@ ROWS = [pytest.param(kind, *row, id=f"{kind}: {name}") for kind in REPORTS for n
 @pytest.mark.parametrize(("kind", "text", "suspects"), ROWS)
 def test_verdict(kind, text, suspects, monkeypatch):
     assert answer(text) == (kind, suspects)
-    monkeypatch.setattr(gathering, "Sieve", functools.partial(Sieve, read_in_full=0))
+    monkeypatch.setattr(gathering, "Sieve", functools.partial(sieve.Sieve, read_in_full=0))
+    monkeypatch.setattr(sieve, "_LAST_LINES", 1)
     assert answer(text) == (kind, suspects)
 
 

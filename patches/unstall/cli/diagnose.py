@@ -7,7 +7,7 @@ from unstall.diagnose import Report, gather
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON, with the evidence.")
 def diagnose(paths: tuple[str, ...], as_json: bool) -> None:
-    """Say why a job hung, from the logs, stack dumps and flight-recorder dumps that it left.
+    """Say why a job hung or ended, from the logs, stack dumps and flight-recorder dumps that it left.
 
     Each PATH is a file, a gzip file, a folder, or - for standard input.
     """

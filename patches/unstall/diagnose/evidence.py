@@ -9,6 +9,7 @@ from unstall.frames.activity import Activity, Phase, activity_in
 from unstall.frames.frame import Frame
 
 WORLD = "0"  # torch's name for the default process group
+BY_THE_SCHEDULER = ("its time limit", "preemption", "a cancellation")  # `detail`s of Sign.CANCELLED
 
 
 class Source(NamedTuple):
@@ -60,11 +61,12 @@ class Sign(str, Enum):
     JOINED = "joined"  # the ranks have met
     PROGRESSED = "progressed"  # the last training step; `number` is when the job last showed life, or 0
     AT_START = "at_start"  # the last sign of life in a log with no step; `number` is its time, or 0
+    BAR_AT_ZERO = "bar_at_zero"  # the same, where that sign is a progress bar that never moved
     CLEAN_EXIT = "clean_exit"  # the log's last lines are those of a program that ran to its end
     CANCELLED = "cancelled"  # the job was ended from outside; `detail` says by what, and `number` when, or is 0
     NODE_LOST = "node_lost"
     NO_RENDEZVOUS = "no_rendezvous"  # a rank or a launcher gave up on meeting the others
-    VERDICT = "verdict"  # one that our watchdog printed; `detail` is its summary, or a rank's part in it
+    VERDICT = "verdict"  # one that our watchdog printed; `detail` is "kind confidence summary", or a rank's part in it
     RECURS = "recurs"  # `detail` says how earlier attempts ended alike
 
 

@@ -1,18 +1,15 @@
 """Which training frameworks a job uses, and the advice that applies only to one of them."""
 
-import re
-
 from unstall.diagnose.evidence import Evidence
 from unstall.diagnose.verdict import Kind
 
 # What shows each in a line of a log, or in a frame's file.
 _SIGNS = {
-    "lightning": r"lightning[/._]|GLOBAL_RANK: |Trainer\.fit|v_num=",
-    "nemo": r"\[NeMo |\bnemo/",
-    "megatron": r"megatron[/.]|consumed samples:",
-    "transformers": r"transformers/train|\{'loss': |\[INFO\|",
+    "lightning": ("lightning/", "lightning.", "lightning_", "GLOBAL_RANK: ", "Trainer.fit", "v_num="),
+    "nemo": ("[NeMo ", "nemo/"),
+    "megatron": ("megatron/", "megatron.", "consumed samples:"),
+    "transformers": ("transformers/train", "{'loss': ", "[INFO|"),
 }
-_ANY = re.compile("|".join(f"(?P<{name}>{signs})" for name, signs in _SIGNS.items()))
 _HIDDEN_COLLECTIVES = "In Lightning, trainer.log_dir and trainer.save_checkpoint each hide a collective."
 
 # By a verdict's kind, a known failure or a cause.
@@ -37,7 +34,7 @@ _ADVICE: dict[str, dict[str, str]] = {
 
 def settings_for(text: str) -> dict[str, str]:
     """Return the entries of `Evidence.settings` for the frameworks that a line shows."""
-    return {f"uses_{match.lastgroup}": "1" for match in _ANY.finditer(text)}
+    return {f"uses_{name}": "1" for name, signs in _SIGNS.items() for sign in signs if sign in text}
 
 
 def framework_advice(evidence: Evidence, topics: list[str]) -> list[str]:

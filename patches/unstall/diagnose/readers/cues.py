@@ -13,8 +13,7 @@ OTHERS = (
     b"|indices|index map|dataset index|heckpoint|aving model|SIG|ignal 1|ignal: |death signal|ion signal|ught signal"
     b"|exitcode|exit code|exit status|exited |return code|terminated with|local_rank|CANCELLED|Terminating"
     b"|.fit|train_runtime|raining fin|raining com|raining is |raining has |inished train|fully finished"
-    b"|_NUM_THREADS|:main] |accelerate launch|local Ray|nohup:|TERM_|PBS:|Killed|egmentation f|examples/s"
-    b'| died|pid: |"pid":|_gil"|filename"|Suspects:|what():|open file|Duplicate GPU|uccessfully|Signaling'
+    b'|_NUM_THREADS|:main] |accelerate launch|local Ray|nohup:|examples/s|died unex|"pid":|_gil"|filename"|Suspects:'
     b"|unstall: |omitted|truncated|snip|...]"
 ).split(b"|")
 

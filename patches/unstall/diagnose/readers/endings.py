@@ -16,18 +16,17 @@ _ENDINGS = {
         "a signal": spaced(r"death signal, shutting down|SignalException: Process \d+ got signal"),
         "an interrupt": spaced(r"^KeyboardInterrupt\b|Detected KeyboardInterrupt"),
     },
-    Sign.NODE_LOST: {"named": spaced(r"error: Node failure on \S"), "unnamed": spaced(r"DUE TO NODE FAILURE")},
+    Sign.NODE_LOST: {"a named node": spaced(r"error: Node failure on \S"), "a node": spaced(r"DUE TO NODE FAILURE")},
 }
-_WORDS = ("CANCELLED", "PBS:", "TERM_", "signal", "KeyboardInt", "Node fail")
+_WORDS = spaced("CANCELLED|PBS:|TERM_|signal|KeyboardInt|Node fail")
 _BY_A_LAUNCHER = spaced(r"Terminating StepId|unstall: ending the job")
-BY_THE_SCHEDULER = tuple(_ENDINGS[Sign.CANCELLED])[:3]
 
 
 def read_ending(line: Line, notes: Notebook, progress: ProgressReader) -> None:
     text = line.text
     if ("Terminating" in text or "unstall" in text) and _BY_A_LAUNCHER.search(text):
         notes.event(NOBODY, Sign.ENDED_BY_LAUNCHER, notes.source(line))
-    if not any(word in text for word in _WORDS):
+    if not _WORDS.search(text):
         return
     for sign, reasons in _ENDINGS.items():
         reason = next((reason for reason, pattern in reasons.items() if pattern.search(text)), None)

@@ -23,13 +23,13 @@ PEER_LOST = spaced(
 
 class _Message(NamedTuple):
     sign: Sign
-    word: str  # in lower case. Looking for it first spares most lines the pattern.
+    words: list[str]  # in lower case. Looking for them first spares most lines the pattern.
     pattern: re.Pattern[str]
     signature: str = ""
 
 
-def _means(sign: Sign, word: str, *patterns: str, signature: str = "") -> _Message:
-    return _Message(sign, word, spaced("|".join(patterns)), signature)
+def _means(sign: Sign, words: str, *patterns: str, signature: str = "") -> _Message:
+    return _Message(sign, words.split("|"), spaced("|".join(patterns)), signature)
 
 
 _WATCHDOG_STUCK = r"watchdog got stuck|Heartbeat monitor timed out"
@@ -44,6 +44,7 @@ _CLEAN_EXIT = spaced(
     r"|^successfully completed\.|^end time:|wandb: find logs at|\*{5} (?:eval|test|predict) (?:metrics|results)"
     r"|training time:? \d+:\d\d:\d\d"
 )
+_MAY_BE_AN_END = re.compile(r"exit|finished|completed|ended|done|time|logs|\*\*\*")
 _JOINED = spaced(r"All distributed processes registered|to perform barrier as|Init COMPLETE|is connected to \d+ peer")
 # A person's sentence about the end of training, or a program's about a part of it, does not report that end.
 _QUALIFIED = re.compile(
@@ -52,14 +53,21 @@ _QUALIFIED = re.compile(
 )
 _NEARBY_LINES = 5
 _MESSAGES = [
-    _Message(Sign.TIMED_OUT, "", TIMED_OUT),
+    _Message(Sign.TIMED_OUT, ["time", "waiting", "barrier", "caught"], TIMED_OUT),
     _means(Sign.PEER_LOST, "peer", r"(?:gloo|NCCL WARN).{0,300}Connection (?:closed|reset) by (?:remote )?peer"),
     _means(Sign.PEER_LOST, "nccl", r"ncclRemoteError|NCCL communicator was aborted"),
-    _means(Sign.ABORTED, "", r"NCCL operations have failed|entire process down|Aborting process on", _WATCHDOG_STUCK),
-    _means(Sign.SIGNATURE, "", _WATCHDOG_STUCK, signature="watchdog_blocked"),
+    _means(
+        Sign.ABORTED,
+        "failed|down|abort|stuck|timed",
+        r"NCCL operations have failed|entire process down|Aborting process on",
+        _WATCHDOG_STUCK,
+    ),
+    _means(Sign.SIGNATURE, "stuck|timed", _WATCHDOG_STUCK, signature="watchdog_blocked"),
     _means(Sign.SIGNATURE, "ordinal", r"invalid device ordinal", signature="invalid_device_ordinal"),
     _means(Sign.SIGNATURE, "abort", r"for future ProcessGroup abort|abortCommsFromMap", signature="abort_failed"),
-    _means(Sign.SIZES_DIFFER, "", r"op\.preamble\.length <= op\.nbytes|data size doesn't match expected"),
+    _means(
+        Sign.SIZES_DIFFER, "preamble|expected", r"op\.preamble\.length <= op\.nbytes|data size doesn't match expected"
+    ),
     _means(Sign.SIZES_DIFFER, "warn", r"NCCL WARN.{0,80}(?:[Mm]essage truncated|collective mismatch)"),
     _means(Sign.SIGNATURE, "warn", r"NCCL WARN Mismatched collective", signature="collectives_differ"),
     _means(Sign.FABRIC_ERROR, "warn", r"NCCL WARN.{0,120}async (?:fatal )?event.{0,60}(?:error|fatal|catastrophic)"),
@@ -75,7 +83,7 @@ _MESSAGES = [
     _means(Sign.TRANSFER_ERROR, "net/ib", r"NET/IB\w? : Got completion"),  # as torch quotes it, after "Last error:"
     _means(Sign.ERROR, "cuda", r"(?:terminated with exception|what\(\)): CUDA error:(?! invalid device ordinal)"),
     _means(Sign.ERROR, "what()", r"what\(\): (?:std::bad_alloc|CUDA out of memory|CUDA driver error)"),
-    _Message(Sign.ERROR, "", re.compile(LOCAL_TO_NCCL)),
+    _Message(Sign.ERROR, ["duplicate", "memory", "fail", "interface", "address"], re.compile(LOCAL_TO_NCCL)),
     _means(
         Sign.ERROR,
         "error",
@@ -89,7 +97,7 @@ _MESSAGES = [
     _means(Sign.NO_RENDEZVOUS, "rendezvous", r"^[\w.]*Rendezvous(?:Timeout|Connection)Error\b"),
     _means(
         Sign.NO_RENDEZVOUS,
-        "",
+        "socket|connect()|address",
         r"(?:Error: |^\[E.{0,60})The client socket has (?:timed out after|failed to connect to any)",
         r"Error: The server socket has failed to listen|Error: connect\(\) timed out|Error: Address already in use",
     ),
@@ -115,23 +123,28 @@ _MESSAGES = [
         r"[\w\s-]{0,50}ind(?:ex|ices)",
         r"could not find index map",
     ),
-    _Message(Sign.BEGAN_INDEX_BUILD, "[", re.compile(rf"^(?!.*100%)(?=.*\d(?: examples)? \[\d).*(?:{PREPROCESSING})")),
+    _Message(
+        Sign.BEGAN_INDEX_BUILD,
+        ["/s", "s/", "%|"],
+        re.compile(rf"^(?!.*100%)(?=.*\d(?: examples)? \[\d).*(?:{PREPROCESSING})"),
+    ),
     _means(Sign.BEGAN_CHECKPOINT, "ing", r"(?i)(?:saving|writing) (?:\w{1,12}\s){0,2}checkpoint|saving model to"),
     _means(
         Sign.FINISHED,
-        "",
+        "train|finished",
         r"Trainer\.fit`? stopped|after training is done|'train_runtime'|worker group successfully finished",
         r"Signaling Trainer to stop",
     ),
-    _Message(Sign.FINISHED, "training", _SAYS_FINISHED),
+    _Message(Sign.FINISHED, ["training"], _SAYS_FINISHED),
     _means(
         Sign.LINES_MISSING,
-        "",
+        "...|\u2026|snip|omitted|truncated|elided|repeated",
         r"^ [\[<(]?(?:\.{3,5}|\u2026|snip)[\]>)]? $",
         r"^\W{0,8}[\w\s]{0,40}(?:lines?|ranks?|output|logs?) (?:omitted|truncated|snipped|elided)",
         r"(?:WorkNCCL|NCCL op).{0,400}\[repeated \d+x",
     ),
 ]
+_WORDS = [(word, index) for index, message in enumerate(_MESSAGES) for word in message.words]
 _DONE = {
     Sign.BEGAN_INDEX_BUILD: spaced(
         r"(?i)time to build and save (?:shuffle-idx|samples)|done building.{0,30}index|finished creating \w+ datasets"
@@ -174,12 +187,13 @@ def read_message(line: Line, notes: Notebook) -> None:
     text, lower = line.text, line.text.lower()
     if "what():" in text:  # an exception that ended a C++ thread
         notes.doubtful_error(line.speaker, notes.source(line), text.strip())
-    if _JOINED.search(text):
+    if ("COMPLETE" in text or "ed " in text or "barrier" in text) and _JOINED.search(text):
         notes.ranks_have_met(notes.source(line))
-    if _CLEAN_EXIT.search(text) and not _QUALIFIED.search(text):
+    if _MAY_BE_AN_END.search(lower) and _CLEAN_EXIT.search(text) and not _QUALIFIED.search(text):
         notes.replace(NOBODY, Event(Sign.CLEAN_EXIT, notes.source(line)))
-    for sign, word, pattern, signature in _MESSAGES:
-        if word in lower and (match := pattern.search(text)) and not _is_routine(line, match, sign, notes):
+    for index in sorted({index for word, index in _WORDS if word in lower}):
+        sign, _, pattern, signature = _MESSAGES[index]
+        if (match := pattern.search(text)) and not _is_routine(line, match, sign, notes):
             speaker = NOBODY if sign is Sign.LINES_MISSING else _speaker(line, sign)
             notes.event(speaker, sign, notes.source(line), signature or text.strip())
     for sign, pattern in _DONE.items():

@@ -8,7 +8,7 @@ from unstall.diagnose.readers.lines import Line, spaced
 from unstall.diagnose.readers.notebook import Notebook
 from unstall.diagnose.readers.prefixes import NOBODY, Speaker
 
-TITLE = spaced(r"unstall: .{0,80}: (?P<kind>\w{1,40}) \((?P<confidence>high|medium|low) confidence\)")
+_TITLE = spaced(r"unstall: .{0,80}: (?P<kind>\w{1,40}) \((?P<confidence>high|medium|low) confidence\)")
 _RECOVERED = spaced(r"unstall: the job is moving again")
 _RANKS = re.compile(r"\s*(Suspects|Waiting): +(?:ranks? ([\d, -]+))?(?:on ([\w.-]+)\s*$)?")
 _SECTION = re.compile(r"\s*(Suspects:|Shown by|Stacks, innermost|What to do|Notes\s*$|Report: |unstall: )")
@@ -20,16 +20,20 @@ class OwnVerdictReader:
     def __init__(self, notes: Notebook) -> None:
         self._notes = notes
         self._title: Line | None = None
-        self._summary: list[str] = []
+        self._summary: list[str] = []  # its words, after the kind and the confidence
         self._section = ""
 
     def read(self, line: Line) -> bool:
         """Return whether the line is our own prose, which quotes messages and must not be taken for them."""
         text, notes = line.text, self._notes
-        found = TITLE.search(text) if "unstall" in text else None
+        found = _TITLE.search(text) if "unstall" in text else None
         if found or ("unstall" in text and _RECOVERED.search(text)):
             notes.withdraw(Sign.VERDICT)
-            self._title, self._summary, self._section = line if found else None, [], ""
+            self._title, self._summary, self._section = (
+                line if found else None,
+                list(found.groups() if found else ()),
+                "",
+            )
         title = self._title
         if title is None or line.speaker != title.speaker:
             return False

@@ -17,7 +17,7 @@ PROGRESS = re.compile(
 )
 PREPROCESSING = r"(?:examples|\bex|\bba)/s|s/ ?(?:examples|ba\b)|(?:[Tt]okeniz|[Pp]reprocess|[Pp]acking)[^|\[]{0,60}%\|"
 _NO_TRAINING = re.compile(rf"{PREPROCESSING}|(?:[Ll]oading|Fetching|Resolving|Capturing)[^|\[]{{0,60}}%\|")
-EMPTY_BAR = re.compile(r"\b0(?:/\d{1,12}|/\?|it) \[00:00")
+_EMPTY_BAR = re.compile(r"\b0(?:/\d{1,12}|/\?|it) \[00:00")
 _CLOCK = r"[ T_](?P<hour>[012]\d):(?P<minute>[0-5]\d):(?P<second>[0-5]\d)"
 _MONTH, _DAY = r"(?P<month>0[1-9]|1[012])", r"(?P<day>[0-3]\d)"
 _STAMPS = (
@@ -48,8 +48,9 @@ class ProgressReader:
 
     def read(self, line: Line) -> None:
         notes, stamp = self._notes, self.time_of(line)
-        step = None if _NO_TRAINING.search(line.text) else PROGRESS.search(line.text)
-        is_empty_bar = bool(not notes.steps_logged and EMPTY_BAR.search(line.text))
+        step = PROGRESS.search(line.text)
+        step = None if step and _NO_TRAINING.search(line.text) else step
+        is_empty_bar = bool(not notes.steps_logged and "[00:00" in line.text and _EMPTY_BAR.search(line.text))
         is_step = bool(step and not is_empty_bar and notes.step(step[0]))
         if notes.awaits(Sign.CANCELLED) and not is_step:
             return
@@ -98,4 +99,5 @@ class ProgressReader:
             unsure = _UNSTAMPED_START + self._since_stamp // 3 if self._since_stamp else 0
             job.settings["longest_pause"] = str(max(self._longest_pause, unsure))
         elif self._last_life:
-            job.events.append(Event(Sign.AT_START, self._last_life, number=self._now))
+            sign = Sign.BAR_AT_ZERO if _EMPTY_BAR.search(self._last_life.text) else Sign.AT_START
+            job.events.append(Event(sign, self._last_life, number=self._now))

@@ -13,6 +13,7 @@ from unstall.diagnose.readers.progress import PROGRESS
 
 READ_IN_FULL_BYTES = 2 << 20
 _NEIGHBOURS = 3  # lines kept on each side: the rest of a wrapped line, a dump's title
+_LAST_LINES = 60  # of a file, which say how the job ended in words of any kind
 _MOST_SHAPES_BYTES = 24 << 20
 _MOST_REPEATS = 20_000
 _UNSHAPED_BLOCKS = 16
@@ -33,13 +34,14 @@ class Sieve:
         self._repeats: Counter[bytes] = Counter()
         self._new_shapes: Counter[bytes] = Counter()
 
-    def select(self, block: bytes) -> list[tuple[int, bytes]]:
+    def select(self, block: bytes, is_last: bool) -> list[tuple[int, bytes]]:
         """Lines with their index in the block."""
         lines = block.removesuffix(b"\n").split(b"\n")
         self._allowance -= len(block)
         kept: Iterable[int] = range(len(lines))
         if self._allowance < 0 and len(lines) > 1:
-            kept = sorted(_around(self._hits(block, lines), _NEIGHBOURS, len(lines)) | _last_steps(lines))
+            ending = range(len(lines))[-_LAST_LINES:] if is_last else ()
+            kept = sorted({*_around(self._hits(block, lines), _NEIGHBOURS, len(lines)), *_last_steps(lines), *ending})
         return [(index, self._shortened(lines[index])) for index in kept]
 
     def _hits(self, block: bytes, lines: list[bytes]) -> list[int]:

@@ -1,12 +1,13 @@
 """Splits one file into the runs of a job, and runs every reader of text over them."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain, pairwise
 
 from unstall.diagnose import frameworks
-from unstall.diagnose.evidence import Sign
+from unstall.diagnose.evidence import BY_THE_SCHEDULER, Sign
 from unstall.diagnose.inputs import LONGEST_LINE
 from unstall.diagnose.readers.dumps import DumpReader
-from unstall.diagnose.readers.endings import BY_THE_SCHEDULER, read_ending
+from unstall.diagnose.readers.endings import read_ending
 from unstall.diagnose.readers.launchers import LauncherReader
 from unstall.diagnose.readers.lines import Line, Unwrapper, spaced
 from unstall.diagnose.readers.messages import announced_rank, read_message
@@ -19,14 +20,18 @@ from unstall.diagnose.readers.tracebacks import TracebackReader
 from unstall.diagnose.readers.watchdog import WatchdogReader
 
 # The first words of torchrun, DeepSpeed, Accelerate, Ray and nohup.
-_LAUNCHER_STARTS = spaced(
-    r"Setting OMP_NUM_THREADS environment|Starting elastic_operator|will restart worker group"
-    r"|runner\.py:\d+:main\] cmd =|were not passed to `accelerate|Started a local Ray|^nohup: ignoring input"
+_LAUNCHER_STARTS = (
+    *("Setting OMP_NUM_THREADS", "Starting elastic_operator", "will restart worker group", ":main] cmd = "),
+    *("were not passed to `accelerate", "Started a local Ray", "nohup: ignoring input"),
 )
 # Every rank may print these, so one rank's can follow another's failure in the same run.
 _PROGRAM_STARTS = spaced(r"^usage: \S+ \[|^using world size: \d")
 _MOST_FLUSHED_LINES = 200
 _STEPS_OF_A_NEW_RUN = 3  # peers can log a step or two after one node's launcher has given up
+
+
+def _starts_a_launcher(line: Line) -> bool:
+    return any(map(line.text.__contains__, _LAUNCHER_STARTS))
 
 
 class _Run:
@@ -54,7 +59,7 @@ class _Run:
         if start:  # a rank starts once, and none starts after the end
             has_ended = self._steps_at_end is not None and not self._started
             is_new = has_ended or (start[0] in self._started and (has_worked or notes.shows_trouble()))
-        elif _LAUNCHER_STARTS.search(line.text):
+        elif _starts_a_launcher(line):
             is_another_node = bool(self._launchers) and line.speaker not in self._launchers
             is_new = not is_another_node and (has_worked or self._steps_at_end is not None or notes.shows_trouble())
         else:
@@ -86,7 +91,7 @@ class _Run:
 
     def _read_messages(self, line: Line) -> None:
         notes = self.notes
-        if _LAUNCHER_STARTS.search(line.text):
+        if _starts_a_launcher(line):
             self._launchers.add(line.speaker)
         self._watchdog.read(line)
         self._launcher.read(line)
@@ -164,9 +169,10 @@ def _stalled_at(notes: Notebook) -> frozenset[tuple[int, str]]:
 
 def _lines(blocks: Iterable[bytes], sieve: Sieve) -> Iterator[Line]:
     unwrapper, first = Unwrapper(), 1
-    for block in blocks:
+    for block, following in pairwise(chain(blocks, [b""])):
         if first == 1 and b"\n" not in block and len(block) < LONGEST_LINE:  # lines that end in a bare CR
             block = block.replace(b"\r", b"\n")
-        yield from unwrapper.feed([(first + index, raw.decode(errors="replace")) for index, raw in sieve.select(block)])
+        selected = sieve.select(block, is_last=not following)
+        yield from unwrapper.feed([(first + index, raw.decode(errors="replace")) for index, raw in selected])
         first += block.count(b"\n")
     yield from unwrapper.flush()

@@ -77,6 +77,8 @@ class TracebackReader:
         if "unstall" in text and (title := _OUR_TITLE.search(text)):
             self._titled = {line.number + 1: int(title[1])}
         frame = _FRAME.search(text) if "File" in text else _RICH_FRAME.match(text)
+        if frame and frame.start() > 8 and _EXCEPTION.match(text):
+            frame = None  # the message quotes one
         if ("Traceback" in text and _HEADER.search(text)) or (frame and speaker not in self._open):
             harmless = line.number - self._excused_at.pop(speaker, -9) <= 2
             self._open[speaker] = _Open(self._notes.source(line), harmless, self._titled.get(line.number))

@@ -16,6 +16,10 @@ _SHORTEST_HANG = 600
 _WIDEST_TIME_ZONE = 14 * 3600
 
 
+def _number(setting: str) -> int:
+    return int(setting[:7]) if setting.isdecimal() else 0
+
+
 class Case:
     """Saved evidence, with what can be inferred from it about waits."""
 
@@ -33,7 +37,8 @@ class Case:
         self.finished = next((event for event in evidence.saw(Sign.FINISHED) if not event.outlived), None)
         self.cancelled = next(evidence.saw(Sign.CANCELLED), None)
         self.last_step = max(evidence.saw(Sign.PROGRESSED), key=lambda event: event.number, default=None)
-        self.last_life = self.last_step or max(evidence.saw(Sign.AT_START), key=lambda e: e.number, default=None)
+        at_start = evidence.saw(Sign.AT_START, Sign.BAR_AT_ZERO)
+        self.last_life = self.last_step or max(at_start, key=lambda event: event.number, default=None)
         self._ends = [event.source for event in evidence.events if event.sign is Sign.ENDED_BY_LAUNCHER]
         self._first_timeouts: dict[str, Source] = {}
         for event in sorted(self.timeouts, key=lambda event: event.source.line):
@@ -92,8 +97,7 @@ class Case:
 
     @property
     def _longest_pause(self) -> int:
-        seconds = self.evidence.settings.get("longest_pause", "")
-        return int(seconds[:9]) if seconds.isdecimal() else 0
+        return _number(self.evidence.settings.get("longest_pause", ""))
 
     def signatures(self, name: str) -> list[Event]:
         return [event for event in self._signatures if event.detail == name]
@@ -124,7 +128,7 @@ class Case:
         reported = {rank for rank, process in self.by_rank.items() if self._timed_out(process)}
         # In a log that reaches back to the steps, torchrun's report names every process that it started.
         launched = evidence.settings.get("launched", "") if self.last_step else ""
-        size = evidence.world_size or max(max(self.by_rank, default=0) + 1, int(launched or 0))
+        size = evidence.world_size or max(max(self.by_rank, default=0) + 1, _number(launched))
         ended = any(evidence.saw(Sign.EXITED, Sign.ENDED_BY_LAUNCHER))
         if not reported or not self.timeouts or size - len(reported) > max(1, size // 4):
             return []

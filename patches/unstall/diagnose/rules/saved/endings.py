@@ -1,14 +1,12 @@
 """Rules for how the job as a whole ended: by our watchdog's verdict, by the scheduler, or before it had formed."""
 
-from unstall.diagnose.evidence import Process, Sign
-from unstall.diagnose.readers.endings import BY_THE_SCHEDULER
-from unstall.diagnose.readers.own_verdict import TITLE
-from unstall.diagnose.readers.progress import EMPTY_BAR
+from unstall.diagnose.evidence import BY_THE_SCHEDULER, Process, Sign
 from unstall.diagnose.rules.saved.case import UPSETS, Case
 from unstall.diagnose.verdict import Confidence, Kind, Verdict, names
 from unstall.frames.activity import Doing
 
-_KINDS = {kind.value: kind for kind in Kind}
+_KINDS = {kind.value for kind in Kind}
+_CONFIDENCES = {confidence.value for confidence in Confidence}
 _LAST_WORDS = {
     Sign.BEGAN_CHECKPOINT: (Kind.CHECKPOINT_STALL, "saving a checkpoint"),
     Sign.BEGAN_INDEX_BUILD: (Kind.DATASET_INDEX_BUILD, "preparing data"),
@@ -18,14 +16,14 @@ _LAST_WORDS = {
 def watchdog_said(case: Case) -> Verdict | None:
     """The watchdog saw the job while it hung, which no log can."""
     said = next((event for event in case.evidence.events if event.sign is Sign.VERDICT and not event.outlived), None)
-    title = TITLE.search(said.source.text) if said else None
-    if not said or not title or title["kind"] not in _KINDS or case.finished_after(said):
+    kind, confidence, summary = [*(said.detail.split(" ", 2) if said else ()), "", "", ""][:3]
+    if not said or kind not in _KINDS or confidence not in _CONFIDENCES or case.finished_after(said):
         return None
     listed = [(process, event.detail) for process in case.processes for event in process.saw(Sign.VERDICT)]
     case.waiting = [process for process, role in listed if role == "Waiting"]
     suspects = [process for process, role in listed if role == "Suspects"]
-    summary = said.detail or "The watchdog gave this verdict."
-    return Verdict(_KINDS[title["kind"]], Confidence(title["confidence"]), summary, suspects, [said.source])
+    summary = summary or "The watchdog gave this verdict."
+    return Verdict(Kind(kind), Confidence(confidence), summary, suspects, [said.source])
 
 
 def node_failure(case: Case) -> Verdict | None:
@@ -84,8 +82,7 @@ def ended_from_outside(case: Case) -> Verdict | None:
 def _never_stepped(case: Case) -> bool:
     """Whether a progress bar stayed at zero until the scheduler ended the job."""
     by_the_scheduler = case.cancelled is not None and case.cancelled.detail in BY_THE_SCHEDULER
-    is_at_zero = not case.last_step and case.last_life is not None and EMPTY_BAR.search(case.last_life.source.text)
-    return by_the_scheduler and bool(is_at_zero)
+    return by_the_scheduler and case.last_life is not None and case.last_life.sign is Sign.BAR_AT_ZERO
 
 
 def _trouble_came_first(case: Case) -> bool:
