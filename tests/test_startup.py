@@ -93,6 +93,7 @@ def test_the_hook_imports_nothing_until_it_is_needed_and_survives_an_uninstall(e
     assert modules() == stock
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "variables"),
     [("import unstall; unstall.revert()\n", {}), ("", {"UNSTALL": "off"})],
@@ -145,6 +146,7 @@ def test_a_read_only_environment_is_told_the_way_round(monkeypatch):
     assert "`unstall run --`" in result.output
 
 
+@pytest.mark.slow
 def test_status_lists_every_patch_as_json():
     command = [Path(sys.executable).with_name("unstall"), "run", "--", Path(sys.executable).with_name("unstall")]
     output = subprocess.check_output([*command, "status", "--json"], env=os.environ | {"UNSTALL_SKIP": "run_ahead"})

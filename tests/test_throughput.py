@@ -73,6 +73,7 @@ def test_the_interval_covers_the_true_ratio_and_widens_when_launches_differ():
     assert lucky.low < 0.95 < steady.low < 0.97 < steady.high < 0.99 < lucky.high
 
 
+@pytest.mark.slow
 def test_with_no_gpu_each_command_says_what_to_do(plain_environment):
     hidden = plain_environment | {"CUDA_VISIBLE_DEVICES": ""}
     for script, advice in (("throughput.py", "finds 0. Lower --ranks"), ("gpu_check.py", "nullgpu -- make gpu-check")):

@@ -33,6 +33,7 @@ trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(STEPS, 4)))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.portable
 @pytest.mark.parametrize(
     ("steps", "switch", "expected"),

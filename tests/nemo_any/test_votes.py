@@ -121,6 +121,7 @@ def under_each(rank, scenario, names):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scenario", "expected"),
     [
