@@ -54,9 +54,11 @@ def build(options: argparse.Namespace) -> dict[str, Any]:
         gradient_accumulation_fusion=False,
         masked_softmax_fusion=False,
     )
+    devices = int(os.environ.get("LOCAL_WORLD_SIZE", options.tensor_parallel * options.pipeline_parallel))
     trainer = nl.Trainer(
         accelerator="gpu",
-        devices=int(os.environ.get("LOCAL_WORLD_SIZE", options.tensor_parallel * options.pipeline_parallel)),
+        devices=devices,
+        num_nodes=int(os.environ.get("WORLD_SIZE", devices)) // devices,
         strategy=nl.MegatronStrategy(
             tensor_model_parallel_size=options.tensor_parallel,
             pipeline_model_parallel_size=options.pipeline_parallel,
