@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <driver_types.h>
 
+#include <cstdio>
 #include <cstring>
 
 #include "nullgpu.h"
@@ -100,6 +101,11 @@ API int cudaGetDriverEntryPointByVersion(const char* name, void** function, unsi
   return status ? answer(status, !*function) : cudaSuccess;
 }
 API int cuCtxGetCurrent(void** context) { return answer(context, &settings); }
+API int cuDeviceGet(int* device, int index) { return exists(index) ? answer(device, index) : cudaErrorInvalidDevice; }
+// In a PCI domain where a real GPU is unlikely to be.
+API int cuDeviceGetPCIBusId(char* id, int size, int device) {
+  return snprintf(id, size, "FFFF:%02X:00.0", device), cudaSuccess;
+}
 API int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
   *flags = 0;
   return answer(active, exists(device) && contexts >> device & 1);

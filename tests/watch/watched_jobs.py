@@ -26,6 +26,7 @@ from ranks import launch
 
 LIMIT = 3
 FAULT_STEP = 4
+LINK_ERROR = "NET/IB : Got completion from peer 127.0.0.1<40511> with error 12, opcode 0, len 0, vendor err 129 (Send)"
 
 
 class Rows(IterableDataset):
@@ -230,6 +231,38 @@ class SkippedKeyBeforeADeviceSync(Healthy):
         if not self.is_at(1):
             self.log("accuracy", 1.0, sync_dist=True)
         torch.cuda.synchronize()
+
+
+class LinkError(Healthy):
+    """Rank 0 has an error that the job outlives. If the folder has a stand-in NVML, rank 2's GPU reports an Xid."""
+
+    accelerator = "gpu"
+
+    def run(self, trainer):
+        os.environ.update(LD_LIBRARY_PATH=os.getcwd(), STAND_IN_GPUS=os.getcwd())  # for the monitor
+        Path("FFFF:02:00.0").mkdir(exist_ok=True)
+        trainer.fit(self)
+
+    def during_step(self, step):
+        if (self.global_rank, step) == (0, 1):
+            nullgpu.control.set_nccl_warning(LINK_ERROR)
+        if self.is_at(1):
+            nullgpu.wedge_next_collective()
+            threading.Thread(target=self.break_the_link, daemon=True).start()
+        torch.distributed.all_reduce(torch.ones(3, device=self.device))
+
+    def break_the_link(self):
+        nullgpu.control.set_nccl_warning(LINK_ERROR)
+        while Path("libnvidia-ml.so.1").exists():  # again and again, since the monitor may begin to listen late
+            with open("FFFF:02:00.0/xids", "a") as xids:
+                xids.write("74\n")
+            time.sleep(0.1)
+
+
+class LateLinkError(LinkError):
+    def break_the_link(self):
+        wait_for("report.json")
+        super().break_the_link()
 
 
 class CrashesInItsSecondRun(Healthy):

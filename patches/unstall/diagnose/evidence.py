@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+from unstall.diagnose.machine import Machine
 from unstall.frames.activity import Activity, Phase, activity_in
 from unstall.frames.frame import Frame
 
@@ -192,6 +193,7 @@ class Evidence:
     # uses_FRAMEWORK; from the watchdog also limited_phase and limits_set_by
     settings: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # caveats about the input
+    machines: list[Machine] = field(default_factory=list)  # only from the watchdog
 
     @property
     def is_live(self) -> bool:

@@ -58,6 +58,7 @@ class Verdict:
     shown_by: list[Source] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)  # keys of known_failures.FAILURES
     cannot_go_on: bool = False  # the records prove that the waits will never end
+    has_broken_link: bool = False  # NCCL has given up a transfer of the collective that has stalled
     stalled_ranks: list[int] = field(default_factory=list)  # the members of the collective in which a stall began
     place: str = ""  # where the suspect stopped, if its host's stack does not show that
 

@@ -64,12 +64,20 @@ def load(path: Path) -> Nccl:
 
 def loaded() -> Nccl | None:
     """The shared libnccl that torch's calls go to. `torch.cuda.nccl.version()` is only what torch was built with."""
+    library = loaded_library("ncclGetVersion")
+    return None if library is None else _ask(library)
+
+
+def loaded_library(function: str) -> ctypes.CDLL | None:
+    """The library that torch's calls of this function of NCCL go to."""
     # The loader's own order: the global scope, which has LD_PRELOAD in it, then the first library with that soname.
     for name in (None, SONAME):
         try:
-            return _ask(ctypes.CDLL(name, mode=os.RTLD_NOLOAD))
-        except (OSError, AttributeError):
+            library = ctypes.CDLL(name, mode=os.RTLD_NOLOAD)
+        except OSError:
             continue
+        if hasattr(library, function):
+            return library
     return None
 
 

@@ -8,13 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from unstall.device.bus_id import pci_bus_id
 from unstall.frames.owner import package_folders
+from unstall.nccl.last_warning import warning_reader
 from unstall.watch import node_folder, record
 from unstall.watch.inside import exit_status
 from unstall.watch.inside.collective_marks import CollectiveMarks
 from unstall.watch.inside.collectives import CollectiveLog
 from unstall.watch.inside.device_progress import DeviceProgress
 from unstall.watch.inside.monitor_start import start_monitor
+from unstall.watch.inside.nccl_warning import NcclWarningWatch
 from unstall.watch.inside.raised_error import RaisedError
 from unstall.watch.inside.responder import Responder
 from unstall.watch.inside.signal_dumps import SignalDumps
@@ -32,11 +35,13 @@ class Recorder:
         self._error = RaisedError(rank)
         self._device: DeviceProgress | None = None
         self._marks: CollectiveMarks | None = None
+        self._nccl: NcclWarningWatch | None = None
+        self._unnamed_gpu: int | None = None
         self._is_first_batch = True
         with node_folder.joined(job, node, rank) as (self.folder, is_new):
             self._files = Files.of(self.folder, rank)
             self._dumps = SignalDumps(self._files.dump)
-            self._responder = Responder(self._files, self._error, self._look_at_device)
+            self._responder = Responder(self._files, self._error, self._look_at_device, self._look_at_nccl)
             self._about: dict[str, Any] = about | {
                 "job": job,
                 "rank": rank,
@@ -83,6 +88,18 @@ class Recorder:
         self.fields[record.PHASE] = phase
         self.fields[record.MARKS] += 1
         self.fields[record.DUMPS_ON_REQUEST] = self._dumps.dumps_on_request()
+        if self._nccl:
+            self._nccl.sample(self.fields[record.BATCHES_BEGUN])
+        if self._unnamed_gpu is not None:
+            self._name_gpu(self._unnamed_gpu)
+
+    def _name_gpu(self, index: int) -> None:
+        """A run may begin before CUDA is initialised, so this is tried at each mark until the first batch has ended."""
+        bus_id = pci_bus_id(index)
+        if bus_id:
+            self.describe(gpu_bus_id=bus_id)
+        if bus_id or not self._is_first_batch:
+            self._unnamed_gpu = None
 
     @contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
@@ -98,6 +115,10 @@ class Recorder:
         self._device = DeviceProgress(device, fields[record.BATCHES_DONE]) if device.type == "cuda" else None
         self._mark_collectives_on((device.index or 0) if self._device and self._about["world"] > 1 else None)
         self._is_first_batch = True
+        self._unnamed_gpu = (device.index or 0) if self._device else None
+        read_warning = warning_reader() if self._marks and not self._nccl else None
+        if read_warning:
+            self._nccl = NcclWarningWatch(read_warning)
         self.describe(has_device=self._device is not None, thread=threading.get_ident(), packages=package_folders())
         fields[record.ERROR] = fields[record.AWAITS_CHECK] = 0
         fields[record.RUNS_BEGUN] += 1
@@ -114,6 +135,9 @@ class Recorder:
 
     def _look_at_device(self) -> dict[str, Any]:
         return self._device.look(self._marks) if self._device else {}
+
+    def _look_at_nccl(self) -> dict[str, Any] | None:
+        return self._nccl.look(self.fields[record.BATCHES_BEGUN]) if self._nccl else None
 
     def end_run(self) -> None:
         """After the run and its exception handlers, if any ran."""

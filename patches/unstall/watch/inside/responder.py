@@ -19,8 +19,15 @@ _DEVICE_SECONDS = 1.0
 
 
 class Responder:
-    def __init__(self, files: Files, error: RaisedError, look_at_device: Callable[[], dict[str, Any]]) -> None:
-        self._files, self._error, self._look_at_device = files, error, look_at_device
+    def __init__(
+        self,
+        files: Files,
+        error: RaisedError,
+        look_at_device: Callable[[], dict[str, Any]],
+        look_at_nccl: Callable[[], dict[str, Any] | None],
+    ) -> None:
+        self._files, self._error = files, error
+        self._look_at_device, self._look_at_nccl = look_at_device, look_at_nccl
         self._device_thread: threading.Thread | None = None
         self._device_answer: dict[str, Any] = {}
         os.mkfifo(files.control)
@@ -51,6 +58,7 @@ class Responder:
             "threads": capture.other_threads(),
             "packages": package_folders(),
             "is_unwinding": self._error.being_handled() is not None,
+            "nccl_warning": self._look_at_nccl(),  # which cannot block, and must not wait for a driver that does
             "device": None,
         }
         write_json(self._files.answer, answer)

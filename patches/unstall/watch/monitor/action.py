@@ -34,19 +34,22 @@ class Situation:
     """A failed rank has gone or is blocked. Others remain, and none is doing work that should finish first."""
     waits_for_an_error: bool = False
     """The same, where that rank has an error of its own and another rank is seen to wait."""
+    has_broken_link: bool = False
+    """NCCL has reported a completion error since the stalled group last finished a collective."""
     misses_a_node: bool = False
     """A node has not answered, and is being given a few more checks."""
 
 
 def action_for(situation: Situation, may_end: bool) -> Action:
     """`may_end` is whether the user has set `on_stall=exit`. The first row that applies wins."""
-    limit = situation.limit
+    limit, all_heard = situation.limit, not situation.misses_a_node
     rows = (
         # Not a policy for stalls: the error has ended the job already, and without a launcher its ranks would stay.
         (situation.waits_for_an_error, Action.END),
         (may_end and situation.has_lost_a_rank, Action.END),
         (may_end and situation.is_deadlocked, Action.END),
-        (may_end and situation.quiet >= limit.exit and not situation.misses_a_node, Action.END),
+        (may_end and situation.has_broken_link and situation.quiet >= limit.report and all_heard, Action.END),
+        (may_end and situation.quiet >= limit.exit and all_heard, Action.END),
         (situation.has_failed or situation.is_deadlocked, Action.REPORT),
         (situation.stuck_for >= limit.report, Action.REPORT),
         (situation.longest_wait >= limit.notice, Action.NOTICE),

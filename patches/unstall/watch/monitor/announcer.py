@@ -47,6 +47,12 @@ class Announcer:
         why = "the job cannot go on" if found.cannot_go_on else f"no progress for {found.situation.stuck_for:,.0f} s"
         self._say(f"{why}: {report.to_text(brief=True)}\n\n{printable(where)}", after_blank=True)
 
+    def broken_link(self, found: Judgement, snapshots: list[Snapshot], settings: WatchSettings) -> None:
+        """An adapter may retry for minutes, and so give up after the verdict. This report counts as no new attempt."""
+        folder = self._files(lambda: reports.write(settings.report_dir, found.report, snapshots, attempt=None))
+        where = f" Report: {folder}/report.json" if folder else ""
+        self._say(printable(f"NCCL has now reported an error. {found.report.verdict.summary}{where}"))
+
     def end(self, settings: WatchSettings, launch: Any) -> int:
         """Say that the job is being ended, and return the status to end it with."""
         most = None if launch["restarts"] is None else launch["restarts"] + 1

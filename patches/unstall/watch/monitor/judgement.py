@@ -26,6 +26,8 @@ class StallCheckState(NamedTuple):
     """Checks in a row that some node has missed."""
     limit: tuple[float, float, float] = (0.0, 0.0, 0.0)
     """The limit when every rank was last heard."""
+    has_broken_link: bool = False
+    """An earlier check has found one."""
 
 
 @dataclass
@@ -65,7 +67,9 @@ def judge(snapshots: list[Snapshot], limits: Limits, may_end: bool, state: Stall
         limit = limit.at_least(Limit(*state.limit))
         state = state._replace(unanswered=state.unanswered + 1)
     else:
-        state = StallCheckState(0, limit)
+        state = state._replace(unanswered=0, limit=limit)
+    if report.verdict.has_broken_link:
+        state = state._replace(has_broken_link=True)
     situation = _situation(report, ranks, limit, misses_a_node=0 < state.unanswered < _MOST_UNANSWERED_CHECKS)
     return Judgement(report, ranks, situation, action_for(situation, may_end), state)
 
@@ -99,6 +103,7 @@ def _situation(report: Report, ranks: list[SeenRank], limit: Limit, misses_a_nod
         is_deadlocked=all_wait and is_still and report.verdict.cannot_go_on,
         has_lost_a_rank=has_lost_a_rank,
         waits_for_an_error=has_lost_a_rank and someone_waits and any(rank.snapshot.has_own_error for rank in lost),
+        has_broken_link=report.verdict.has_broken_link,
         misses_a_node=misses_a_node,
     )
 

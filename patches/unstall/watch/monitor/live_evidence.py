@@ -12,6 +12,7 @@ from unstall.watch.monitor.conditions import condition_of
 from unstall.watch.monitor.device_evidence import add_device_positions, group_text
 from unstall.watch.monitor.error_events import source_on
 from unstall.watch.monitor.histories import UnmatchedCollective, unmatched_collectives
+from unstall.watch.monitor.machine_evidence import machines_from
 from unstall.watch.monitor.snapshot import Snapshot
 from unstall.watch.record import Phase
 
@@ -58,6 +59,7 @@ def evidence_from(snapshots: list[Snapshot]) -> tuple[Evidence, list[SeenRank]]:
     for collective in unmatched:
         _add_skipped_gradients(collective, seen)
     add_device_positions([(each.snapshot, each.process) for each in seen.values()], evidence)
+    evidence.machines = machines_from(snapshots)
     return evidence, list(seen.values())
 
 

@@ -153,6 +153,8 @@ class Monitor:
         if found.action >= Action.REPORT and not has_reported:
             self._announcer.verdict(found, snapshots, self._settings, self._about["launch"])
             has_reported = True
+        elif has_reported and found.state.has_broken_link and not self._state.has_broken_link:
+            self._announcer.broken_link(found, snapshots, self._settings)
         status = self._announcer.end(self._settings, self._about["launch"]) if found.action is Action.END else 0
         return Decision(has_noticed, has_reported, found.cannot_go_on, status, found.next_check, found.state)
 

@@ -9,6 +9,9 @@ from typing import Any
 
 from unstall.watch import record
 from unstall.watch.inside.responder import PRINT_ERROR
+from unstall.watch.machine.infiniband import Ports
+from unstall.watch.machine.nvml import Gpus
+from unstall.watch.machine.probe import Probe
 from unstall.watch.monitor import processes
 from unstall.watch.monitor.limits import Limits
 from unstall.watch.monitor.processes import Identity
@@ -36,6 +39,7 @@ class Node:
         self._was_paused = False
         self._family: set[Identity] = set()
         self._next_census = 0.0
+        self._probe = Probe(Ports(), Gpus())
         self.tick(0)
 
     @property
@@ -75,6 +79,7 @@ class Node:
             if found and found.is_dying:
                 rank.note_death(self.now)
         self._discover()
+        self._probe.watch_gpus({rank.about.get("gpu_bus_id", "") for rank in self._ranks.values()} - {""})
         for rank in self.living:
             if self._was_paused:
                 rank.moved_at = rank.marked_at = self.now
@@ -103,6 +108,7 @@ class Node:
             answer = rank.answer()
             return answer is not None and answer["device"] is not None
 
+        self._probe.begin_look()
         for rank in self.ranks:
             rank.ask_for_stacks()
         if not self.wait_until(lambda: all(map(has_answered, asked())), _ANSWER_SECONDS):
@@ -111,7 +117,11 @@ class Node:
                 rank.force_a_dump()
             self.wait_until(lambda: not (mute and may_signal), 0.3)
             self.wait_until(lambda: all(has_answered(rank) for rank in asked() if rank.has_begun_to_answer()), 0.7)
-        return [rank.snapshot(self.now, self.name) for rank in self.ranks]
+        machine = self._probe.finish_look()
+        snapshots = [rank.snapshot(self.now, self.name) for rank in self.ranks]
+        if snapshots:
+            snapshots[0].machine = machine
+        return snapshots
 
     def end(self, status: int) -> None:
         """Ends every rank and all that they started. One that is unwinding from an error gets a moment to finish."""

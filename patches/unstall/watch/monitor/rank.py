@@ -151,6 +151,8 @@ class Rank:
             is_unwinding=answer.get("is_unwinding", False),
             has_device=about.get("has_device", False),
             device=answer.get("device") or {},
+            gpu_bus_id=about.get("gpu_bus_id", ""),
+            nccl_warning=answer.get("nccl_warning"),
             versions=about.get("versions", {}),
         )
         packages = about.get("packages", {}) | answer.get("packages", {})

@@ -27,12 +27,13 @@ def attempt_of(report: Report, snapshots: list[Snapshot], launch: dict[str, Any]
     return Attempt(launch["command"], launch["submission"], number, report.verdict.kind.value, first, last, saved)
 
 
-def write(report_dir: str, report: Report, snapshots: list[Snapshot], attempt: Attempt) -> Path:
+def write(report_dir: str, report: Report, snapshots: list[Snapshot], attempt: Attempt | None) -> Path:
     os.makedirs(report_dir, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=report_dir))
     folder.chmod(os.stat(report_dir).st_mode & 0o2775)
     (folder / "stacks.txt").write_text("".join(f"{printable(line)}\n" for line in _stacks(snapshots)), "utf-8")
-    write_json(folder / attempts.FILE, {"format": attempts.FORMAT, **asdict(attempt)})
+    if attempt:
+        write_json(folder / attempts.FILE, {"format": attempts.FORMAT, **asdict(attempt)})
     partial = folder / ".report"
     with partial.open("w") as file:
         file.writelines(report.json_pieces())

@@ -79,6 +79,11 @@ class Snapshot:
     """The line of code in its innermost frame."""
     has_device: bool = False
     device: dict[str, Any] = field(default_factory=dict)
+    gpu_bus_id: str = ""
+    nccl_warning: dict[str, Any] | None = None
+    """As `NcclWarningWatch.look` gives it."""
+    machine: dict[str, Any] | None = None
+    """What `machine.probe` has read. Only a node's first rank carries it."""
     versions: dict[str, str] = field(default_factory=dict)
     recent: list[str] = field(default_factory=list)
     is_trimmed: bool = False

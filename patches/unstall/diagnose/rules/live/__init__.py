@@ -5,7 +5,7 @@ verdict (the table below), and an action (`watch.monitor.action`). A stored repo
 """
 
 from unstall.diagnose.evidence import Evidence, Process
-from unstall.diagnose.rules.live import failed_ranks, no_root, slow_ranks, stuck_devices, wrong_calls
+from unstall.diagnose.rules.live import failed_ranks, machines, no_root, slow_ranks, stuck_devices, wrong_calls
 from unstall.diagnose.rules.live.job import Job
 from unstall.diagnose.rules.live.states import State
 from unstall.diagnose.verdict import Verdict
@@ -21,6 +21,7 @@ _ROWS = (
     wrong_calls.call_after_the_others_finished,
     failed_ranks.deserted,
     failed_ranks.nccl_error,
+    machines.lost_gpu,
     stuck_devices.collective_stall,
     slow_ranks.in_slow_work,
     slow_ranks.held_up,
@@ -42,6 +43,7 @@ def verdict_of(job: Job) -> Verdict:
     verdict = next(filter(None, (row(job) for row in _ROWS)), None) or no_root.insufficient(job)
     waits_for_the_dead = any(rank.state is State.DEAD for rank in job.deserters())
     verdict.cannot_go_on |= waits_for_the_dead
+    machines.add_what_the_machines_know(verdict, job)
     return verdict
 
 
