@@ -111,6 +111,14 @@ class MissingRank(Healthy):
     injections = (fail_at(1, FAULT_STEP, faults.hang),)
 
 
+class KilledOnRankZero(Healthy):
+    injections = (fail_at(0, FAULT_STEP, faults.kill),)
+
+
+class KilledWhileItsPeerWaits(Healthy):
+    injections = (fail_at(1, FAULT_STEP, faults.kill), fail_at(0, FAULT_STEP, faults.hang))
+
+
 class UnevenBatches(Healthy):
     def train_dataloader(self):
         return DataLoader(Rows(FAULT_STEP if self.global_rank == 2 else 8))

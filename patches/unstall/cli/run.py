@@ -1,3 +1,5 @@
+import uuid
+
 import click
 
 from unstall.api import check_environment
@@ -6,6 +8,7 @@ from unstall.settings import Given, variable_name
 from unstall.startup.environment import run_with_hook
 from unstall.trace import sync_trace
 from unstall.watch import settings
+from unstall.watch.parent import relay, verdict
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -19,9 +22,15 @@ from unstall.watch import settings
 )
 @click.option("--run-ahead", metavar="N", help="0 waits for the GPU at the end of each step. The default is 1.")
 @click.option("--trace-syncs", is_flag=True, help="List the lines that wait for the GPU in a few steady steps.")
+@click.option("--wait", is_flag=True, help="Stay as the parent until any verdict is out, as a container needs.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
-    limit: tuple[str, ...], run_ahead: str | None, trace_syncs: bool, command: tuple[str, ...], **watchdog: str | None
+    limit: tuple[str, ...],
+    run_ahead: str | None,
+    trace_syncs: bool,
+    wait: bool,
+    command: tuple[str, ...],
+    **watchdog: str | None,
 ) -> None:
     """Run COMMAND, and every Python process that it starts, with the patches and the watchdog on.
 
@@ -33,4 +42,9 @@ def run(
         variables[variable_name("run_ahead")] = str(parse_run_ahead(Given(run_ahead, "--run-ahead")))
     if trace_syncs:
         variables[sync_trace.SWITCH] = "1"
+    if wait:
+        parent = variables[settings.WAITING_PARENT] = uuid.uuid4().hex
+        status = relay.run_as_child(lambda: run_with_hook(command, variables))
+        verdict.wait_for_verdicts(parent)
+        relay.exit_as(status)
     run_with_hook(command, variables)

@@ -46,6 +46,11 @@ def joined(job: str, node: int, rank: int) -> Iterator[tuple[Path, bool]]:
             raise
 
 
+def all_own() -> list[Path]:
+    """The folders of all of this user's jobs on this node."""
+    return _own_folders(_PREFIX)
+
+
 def open_control_fifo(path: Path) -> int | None:
     """A descriptor for writing requests to a rank, or None if that rank has gone."""
     try:
@@ -109,7 +114,7 @@ def _is_in_use(folder: Path) -> bool:
 
 def _remove_abandoned() -> None:
     """A monitor that was killed with its job could not tidy up."""
-    for folder in _own_folders(_PREFIX):
+    for folder in all_own():
         with suppress(OSError):
             if time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS and not _is_in_use(folder):
                 shutil.rmtree(folder)

@@ -89,6 +89,7 @@ class Files(NamedTuple):
     dump: Path  # faulthandler's, on request or on a crash
     error: Path
     status: Path  # one byte, the exit status
+    awaited: Path  # holds back `unstall run --wait` once the rank has gone, until the monitor removes it
 
     @classmethod
     def of(cls, folder: Path, rank: int) -> "Files":

@@ -14,6 +14,7 @@ GAVE_UP_STATUS = 3
 LIMITED_PHASES = ("startup", "step", "validation", "checkpoint", "teardown")
 ACTIONS = ("report", "exit")
 STARTED_BY_RUN = "UNSTALL_STARTED_BY_RUN"
+WAITING_PARENT = "UNSTALL_WAITING_PARENT"  # names the `unstall run --wait` that a process descends from
 _STEP_LIMITS = ("stall_after", "report_after", "exit_after")
 
 Duration = float | str

@@ -22,6 +22,7 @@ from unstall.watch.inside.raised_error import RaisedError
 from unstall.watch.inside.responder import Responder
 from unstall.watch.inside.signal_dumps import SignalDumps
 from unstall.watch.record import Error, Files, Leaving, Phase, Record, write_json
+from unstall.watch.settings import WAITING_PARENT
 
 # How long a rank with an error holds its exit for the monitor's check: when it has failed, and when it may have.
 _FAILED_WAIT_SECONDS, _UNSURE_WAIT_SECONDS = 12, 4
@@ -50,6 +51,8 @@ class Recorder:
             }
             self._about |= {"thread": threading.get_ident(), "responder": self._responder.thread.native_id}
             try:
+                if parent := os.environ.get(WAITING_PARENT):
+                    write_json(self._files.awaited, {"parent": parent, "pid": os.getpid()})
                 self._record = Record.create(self._files.record, self._about)
                 if is_new:
                     start_monitor(self.folder)
@@ -65,6 +68,7 @@ class Recorder:
         """A forked child only lets go of what it has inherited."""
         if not in_fork:
             self.fields[record.LEAVING] = Leaving.UNWATCHED
+            self._files.awaited.unlink(missing_ok=True)
         self.collectives.remove()
         self._mark_collectives_on(None)
         self._responder.close(in_fork)

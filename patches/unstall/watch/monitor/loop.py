@@ -58,6 +58,8 @@ class Monitor:
                 self._follow(decision)
             if is_last_round or (decision and decision.exit_status):
                 break
+            if node.living:  # otherwise the last round is to come
+                self._schedule.release_waiting_parents(has_reported=self._marks_at_report is not None)
             if not (self._exchange or self._has_failed):
                 node.release_adoptive_parent()
             node.tick(_TICK if node.living else 0)

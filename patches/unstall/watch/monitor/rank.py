@@ -106,6 +106,9 @@ class Rank:
             os.close(self.control)
             self.control = None
 
+    def release_waiting_parent(self) -> None:
+        self._files.awaited.unlink(missing_ok=True)
+
     def request(self, byte: int) -> None:
         """Send the rank's responder one of its requests, or a status to exit with."""
         with suppress(OSError):

@@ -8,6 +8,8 @@ from unstall.watch.monitor.rank import Rank
 from unstall.watch.record import Error, Phase
 
 SETTLED_SECONDS = 0.5
+# How long past the first check a dead rank's parent waits for proof that the rank has left its peers stuck.
+_PROOF_WAIT_SECONDS = 8.0
 
 
 class _Trouble(NamedTuple):
@@ -51,6 +53,17 @@ class Schedule:
         for rank in node.ranks:
             if rank.number in checked:
                 rank.fields[record.AWAITS_CHECK] = 0
+
+    def release_waiting_parents(self, has_reported: bool) -> None:
+        """Let `unstall run --wait` return for each dead rank that has its verdict, or is not going to get one."""
+        node = self._node
+        if self.has_new_trouble():
+            return
+        for rank in node.ranks:
+            if rank.died_at is not None:
+                has_waited = node.now - rank.died_at >= node.limits.first_check() + _PROOF_WAIT_SECONDS
+                if has_reported or has_waited or not _is_in_trouble(rank):
+                    rank.release_waiting_parent()
 
     def has_moved_on(self) -> bool:
         """Whether every rank has moved since the last check, which ends that stall. True once for each such move."""
