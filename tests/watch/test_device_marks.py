@@ -14,6 +14,7 @@ from ranks import join_world, launch, results
 from toys import occupy
 from unstall.device import capture, runtime
 from unstall.device.marks import POOL_SIZE, DeviceMarks, Progress
+from unstall.ranks import hook
 from unstall.watch.inside.collective_marks import CollectiveMarks
 from unstall.watch.inside.device_progress import DeviceProgress
 
@@ -150,17 +151,71 @@ def test_a_kernel_that_sticks_before_a_wait_does_not_look_like_a_stuck_collectiv
     assert [outcome.value for outcome in launch(stick_between_a_call_and_its_wait, 2)] == [[False]] * 2
 
 
-def issue_from_native_code(rank):
-    join_world(rank)
-    marks = CollectiveMarks(rank)
-    distributed.all_reduce(torch.ones(1, device="cuda"))
-    before = marks.look()["sees_all"]
+def make_calls_that_torch_counts_its_own_way(rank):
+    if rank == 0:  # as NeMo 2's progress printer does
+        distributed.all_gather_into_tensor(torch.empty(0, device="cuda"), torch.empty(0, device="cuda"))
+    uneven = [torch.ones(size, device="cuda") for size in (1, 2)]
+    distributed.all_gather(uneven, uneven[rank].clone())
+    for how in ("sends and receives", "coalesced on a side stream"):
+        issue(how)
+    distributed.barrier()
+
+
+def broadcast_from_native_code():
     distributed._broadcast_coalesced(distributed.group.WORLD, [torch.ones(1, device="cuda")], 1024, 0)
-    return before, marks.look()["sees_all"]
 
 
-def test_a_collective_that_bypasses_the_marks_is_noticed():
-    assert results(issue_from_native_code, 2) == [(True, False)] * 2
+def issue_from_native_code(rank, backend):
+    torch.cuda.set_device(rank)
+    distributed.init_process_group(backend)
+    marks, seen = CollectiveMarks(rank), {}
+    issue("blocking")
+    make_calls_that_torch_counts_its_own_way(rank)
+    seen["calls from Python"] = marks.look()["sees_all"]
+    broadcast_from_native_code()
+    make_calls_that_torch_counts_its_own_way(rank)
+    seen["one from C++ among them"] = marks.look()["sees_all"]
+    marks.unmarked.end_batch(1)
+    seen["the host has ended that batch"] = marks.look(batches_done=0)["sees_all"]
+    seen["so has the GPU"] = marks.look(batches_done=1)["sees_all"]
+    distributed.all_reduce(torch.ones(1, device="cuda"), async_op=True).get_future().wait()
+    seen["a wait for a future"] = marks.look(batches_done=1)["sees_all"]
+    return [when for when, sees_all in seen.items() if sees_all]
+
+
+@pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl"])
+def test_only_a_collective_that_bypasses_the_marks_is_noticed_and_only_until_it_is_over(backend):
+    assert results(issue_from_native_code, 2, backend) == [["calls from Python", "so has the GPU"]] * 2
+
+
+def train_with_ddp(rank):
+    join_world(rank)
+    layers = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)), torch.nn.BatchNorm1d(4)).cuda()
+    model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1e-5)
+    marks, seen = CollectiveMarks(rank), {}
+
+    def look_from_the_backward_pass(_):
+        torch.cuda.synchronize()
+        seen["next, with an idle GPU"] = marks.look(batches_done=2, is_busy=False)["next"]
+        seen["has not arrived"] = bool(marks.look(batches_done=2, is_busy=False)["first_not_reached"])
+
+    for batch in (1, 2, 3):  # the second rebuilds the buckets
+        loss = model(torch.ones(2, 4, device="cuda")).sum()
+        if batch == 3:
+            loss.register_hook(look_from_the_backward_pass)
+        channel = hook.channel_of(model.process_group)
+        channel.calls += 1
+        with marks.around_gradients(model.process_group, channel, loss):
+            loss.backward()
+        seen[batch] = marks.look(batches_done=batch - 1)["sees_all"]
+        marks.unmarked.end_batch(batch)
+    broadcast_from_native_code()
+    return seen | {"one from C++": marks.look(batches_done=3)["sees_all"]}
+
+
+def test_ddps_group_is_watched_for_other_calls_and_a_host_that_stops_in_its_pass_is_no_stuck_gpu():
+    in_the_pass = {"next, with an idle GPU": None, "has not arrived": True}
+    assert results(train_with_ddp, 2) == [{1: True, 2: False, 3: True, "one from C++": False, **in_the_pass}] * 2
 
 
 def ask_while_the_host_synchronizes(rank):

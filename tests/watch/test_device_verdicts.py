@@ -15,6 +15,7 @@ from unstall.diagnose.evidence import (
     Position,
     Process,
     Source,
+    Stack,
 )
 from unstall.diagnose.evidence_json import evidence_from_report
 from unstall.frames.frame import Frame
@@ -63,6 +64,8 @@ def report_on(*gpus):
         pytest.param(("02", "13", "", ""), UNKNOWN, id="two may share a kernel that communicates"),
         pytest.param(("012", "012", "!"), UNKNOWN, id="it may be in an unmarked collective"),
         pytest.param(("012", "012", None), UNKNOWN, id="the absent one cannot be asked"),
+        pytest.param(("012", "012", "", None), UNKNOWN, id="the second of such a pair cannot be asked"),
+        pytest.param(("02", None, "", "23"), ("gpu_stall", [2], []), id="one on another node cannot be asked"),
         pytest.param(("012", "012", "idle"), UNKNOWN, id="its GPU has nothing to do"),
         pytest.param(("01", "12", "02"), UNKNOWN, id="a circle"),
         pytest.param(("01", "12~", "idle"), UNKNOWN, id="an unawaited call may hold up its queue"),
@@ -77,6 +80,13 @@ def test_the_gpus_waits_are_followed_to_their_root(gpus, verdict):
 def test_a_stuck_gpu_is_named_with_its_host_and_two_lines():
     text = " ".join(report_on("02", "13", "23", "").to_text().split())
     assert "GPU 1 on node1, of rank 3" in text and "between forward (a.py:1) and forward (a.py:9)" in text
+
+
+def test_with_no_later_collective_the_second_line_is_the_one_that_waits_on_the_host():
+    evidence = report_on("01", "").evidence
+    frames = (Frame("synchronize", "torch/cuda/__init__.py", 783), Frame("training_step", "a.py", 5))
+    evidence.processes[1].device.next, evidence.processes[1].stacks = None, [Stack(frames, HERE)]
+    assert Report.of(evidence).verdict.place == "between forward (a.py:1) and training_step (a.py:5)"
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from unstall.engine.patch import Target
 from unstall.ranks import hook, responsive_sync
 from unstall.ranks.hook import Channel, Listener
 from unstall.ranks.methods import NO_OPERATION, Method
+from unstall.watch.inside.unmarked_calls import UnmarkedCalls, is_marked
 
 
 class CollectiveMarks:
@@ -26,12 +27,14 @@ class CollectiveMarks:
         self._marks: DeviceMarks | None = None
         self._bindings: list[Binding] = []
         self._gradients: tuple[Channel, int] | None = None  # DDP's, until its backward pass has queued every kernel
-        self._ddp_channels: set[str] = set()
-        self._unseen_before = self._unseen_calls()
+        self._has_missed_some = False
+        self.unmarked = UnmarkedCalls()
         keep_from_compiler(*vars(CollectiveMarks).values(), *vars(DeviceMarks).values(), Mark.__init__)
         hook.subscribe(self._listener)
+        hook.subscribe(self.unmarked.listener)
 
     def remove(self) -> None:
+        hook.unsubscribe(self.unmarked.listener)
         hook.unsubscribe(self._listener)
         while self._bindings:
             self._bindings.pop().undo()
@@ -52,14 +55,22 @@ class CollectiveMarks:
         return mark_call if method.operation != NO_OPERATION and channel.name else None
 
     def _marks_for(self, group: Any) -> DeviceMarks | None:
-        if group.size() == 1 or not _uses_nccl(group):
+        if not is_marked(group):
             return None
-        if self._marks is None and not is_capturing():
+        if self._marks is None and is_capturing():
+            self._has_missed_some = True
+        elif self._marks is None:
             self._marks = DeviceMarks(self.device_index)
-            wait = Target("wait", substitute=self._marks.marking_waits)
-            self._bindings.append(Binding(Slot(torch._C._distributed_c10d.Work, "wait"), wait))
+            for target in (Target("wait", substitute=self._marks.marking_waits), Target("get_future", self._future)):
+                self._bindings.append(Binding(Slot(torch._C._distributed_c10d.Work, target.path), target))
             self._bindings += responsive_sync.bind()
         return self._marks
+
+    def _future(self, original: Callable[[Any], Any], work: Any) -> Any:
+        """A wait for a future leaves no mark. DDP's own, for those of a communication hook, has the gradients'."""
+        if not self._gradients:
+            self.unmarked.futures += 1
+        return original(work)
 
     @contextmanager
     def around_gradients(self, group: Any, channel: Channel, outputs: Any) -> Iterator[None]:
@@ -72,6 +83,7 @@ class CollectiveMarks:
         marks, sequence, arrivals = self._marks_for(group), channel.calls, []
         loss = outputs[0] if isinstance(outputs, (list, tuple)) and outputs else outputs
         if marks is None or not getattr(loss, "requires_grad", False) or _backward_is_compiled():
+            self._has_missed_some |= marks is not None
             yield
             return
 
@@ -79,44 +91,31 @@ class CollectiveMarks:
             arrivals.append(marks.arrive(channel, sequence))
             self._gradients = None
 
-        self._ddp_channels.add(channel.name)
         self._gradients = (channel, sequence)
         handle = loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(arrive))
         try:
-            yield
+            with self.unmarked.leaving_out_gradients(group):
+                yield
         finally:
             handle.remove()
             self._gradients = None
         for mark in filter(None, arrivals):
             marks.issued(mark, None)
 
-    def forget_set_up(self) -> None:
-        """Call it after a run's first batch. Collectives that C++ issued until then are over."""
-        self._unseen_before = self._unseen_calls()
-
-    def _unseen_calls(self) -> dict[str, int]:
-        """For each NCCL group, by how much torch's count of its calls exceeds the hook's."""
-        seen: dict[str, int] = {}
-        for channel in list(hook.channels.values()):
-            group_name = channel.name.partition("@")[0].partition(":")[0]
-            seen[group_name] = seen.get(group_name, 0) + channel.calls
-        return {
-            name: group._get_sequence_number_for_group() - seen.get(name, 0)
-            for group, name in list(torch.distributed.distributed_c10d._world.pg_names.items())
-            if group.size() > 1 and _uses_nccl(group) and hook.channel_of(group).name not in self._ddp_channels
-        }
-
-    def look(self) -> dict[str, Any] | None:
+    def look(self, batches_done: int = 0, is_busy: bool = True) -> dict[str, Any] | None:
         """For another thread: where the GPU is, as `monitor.device_evidence` reads it. None if that is not known."""
         readings = self._marks.read() if self._marks else None
         if self._marks is None or readings is None:
             return None
+        has_work_left = is_busy or any(reading.progress is Progress.NOT_REACHED for reading in readings)
         if self._gradients:
             readings.append(Reading(*self._gradients, Progress.NOT_REACHED, len(readings)))
-        has_unseen = any(count > self._unseen_before.get(name, 0) for name, count in self._unseen_calls().items())
-        return _position(readings) | {
+        # With none left, it is the host that has stopped in DDP's backward pass, perhaps behind a stuck bucket.
+        position = _position(readings) | ({} if has_work_left else {"next": None})
+        has_missed_some = self._has_missed_some or self._marks.has_missed_some
+        return position | {
             "gpu": _gpu_name(self.device_index),
-            "sees_all": not (has_unseen or self._marks.has_missed_some),
+            "sees_all": not (has_missed_some or self.unmarked.may_be_unfinished(batches_done)),
         }
 
 
@@ -156,11 +155,6 @@ def _plain(reading: Reading) -> dict[str, Any]:
         "blocks": is_blocking,
         "launch": reading.launch,
     }
-
-
-def _uses_nccl(group: Any) -> bool:
-    backend, _ = torch.distributed.distributed_c10d._world.pg_map.get(group, ("", None))
-    return "nccl" in backend or (backend == "undefined" and torch.distributed.is_nccl_available())
 
 
 def _backward_is_compiled() -> bool:

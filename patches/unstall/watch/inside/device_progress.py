@@ -43,4 +43,5 @@ class DeviceProgress:
                 return {}
             done, step = max([self._done, *(batch for batch, event in list(self._queued) if runtime.has_passed(event))])
             is_busy = not runtime.is_idle(self._stream or torch.cuda.default_stream(self._device))
-            return {"done": done, "step": step, "busy": is_busy, "marks": marks.look() if marks else None}
+            position = marks.look(done, is_busy) if marks else None
+            return {"done": done, "step": step, "busy": is_busy, "marks": position}

@@ -166,8 +166,8 @@ class Recorder:
         done = fields[record.BATCHES_BEGUN]
         fields[record.DEVICE_DONE] = self._device.end_batch(done, step) if self._device else done
         fields[record.BATCHES_DONE], fields[record.STEP] = done, step
-        if self._is_first_batch and self._marks:
-            self._marks.forget_set_up()
+        if self._marks:
+            self._marks.unmarked.end_batch(done)
         self._is_first_batch = False
         self.enter(Phase.STEP)
 

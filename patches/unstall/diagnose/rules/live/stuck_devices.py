@@ -6,7 +6,7 @@ from unstall.diagnose.rules.live.job import Job
 from unstall.diagnose.rules.mismatches import describe
 from unstall.diagnose.verdict import Confidence, Kind, Verdict, names
 from unstall.frames.frame import frame_text, is_users
-from unstall.frames.owner import Owner, owner_of_file
+from unstall.frames.owner import Owner, is_below_frameworks, owner_of_file
 from unstall.majority import name_ranks
 
 _MOST_HOSTS = 6
@@ -54,12 +54,13 @@ def _extent(wait: DeviceWait, job: Job) -> str:
 def gpu_stall(job: Job) -> Verdict | None:
     """Exactly one GPU has stopped outside every collective, and others wait for it.
 
-    Two such GPUs may be waiting for each other in a kernel that communicates by itself, so neither is blamed.
+    Two such GPUs may be waiting for each other in a kernel that communicates by itself, so neither is blamed. A
+    GPU on the same node that cannot be asked may be the second, and the faulty one.
     """
     stuck = job.devices.stuck_in_kernels()
     device = stuck[0].device if len(stuck) == 1 else None
     waits = job.devices.waiting_for(stuck[0]) if device else []
-    if device is None or not device.sees_all or not waits:
+    if device is None or not device.sees_all or not waits or _has_an_unasked_neighbour(stuck[0], job):
         return None
     process, wait = stuck[0], waits[0]
     summary = (
@@ -72,13 +73,18 @@ def gpu_stall(job: Job) -> Verdict | None:
     return Verdict(Kind.GPU_STALL, confidence, summary, [process], sources, place=_between(process))
 
 
+def _has_an_unasked_neighbour(process: Process, job: Job) -> bool:
+    return any(other.host == process.host and not other.device for other in job.evidence.processes)
+
+
 def _between(process: Process) -> str:
     """Return the lines between which the stuck kernel was launched: two collectives', or one and the host's."""
     device, frames = process.device, process.stacks[0].frames if process.stacks else ()
     start = _line_of(device.last_reached) if device and device.last_reached else "the start"
     if device and device.next:
         return f"between {start} and {_line_of(device.next)}"
-    host = next(filter(is_users, frames[:1]), None) or next(iter(frames), None)
+    callers = [frame for frame in frames if not is_below_frameworks(frame.file.partition("/")[0])]
+    host = next(iter(callers or frames), None)
     return f"between {start} and {frame_text(host)}" if host else f"after {start}"
 
 
