@@ -1,4 +1,5 @@
 // Streams, events and the host's waits for them.
+#include <dlfcn.h>
 #include <driver_types.h>
 #include <execinfo.h>
 #include <link.h>
@@ -97,8 +98,11 @@ std::pair<uintptr_t, uintptr_t> find_python_bindings() {
 }
 
 // PyTorch's allocators and NCCL's watchdog query events too, and what they see tells the program nothing. Their
-// calls come from deep in C++, and the program's almost straight from the Python bindings.
+// calls come from deep in C++, and the program's almost straight from the Python bindings. A backtrace is slow, and
+// benchmarks would count it as the job's time, so a thread that Python does not know is ruled out first.
 bool asked_by_program() {
+  static const auto python_thread = reinterpret_cast<void* (*)()>(dlsym(RTLD_DEFAULT, "PyGILState_GetThisThreadState"));
+  if (!python_thread || !python_thread()) return false;
   static const auto bindings = find_python_bindings();
   void* callers[8];
   int depth = backtrace(callers, std::size(callers));
@@ -110,7 +114,8 @@ bool asked_by_program() {
 
 int query(Point& point) {
   if (stream_time() < point.done_at) return cudaErrorNotReady;
-  if (!point.copies.empty() && asked_by_program()) deliver(point);
+  auto is_hidden = [](auto& copy) { return !copy->delivered; };
+  if (std::any_of(point.copies.begin(), point.copies.end(), is_hidden) && asked_by_program()) deliver(point);
   return cudaSuccess;
 }
 
