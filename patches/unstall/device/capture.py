@@ -7,28 +7,29 @@ torch answers only for the calling thread's stream. The `graph_capture` patch te
 """
 
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakSet
 
 from unstall.device.lazy_torch import torch
 
-_graphs: WeakSet[Any] = WeakSet()
+graphs: set[weakref.ref[Any]] = set()
+"""Those being captured. Unlike a WeakSet, it can be tested with no Python call."""
 _before_a_capture = threading.Lock()
 
 
 def begin(graph: Any) -> None:
     with _before_a_capture:
-        _graphs.add(graph)
+        graphs.add(weakref.ref(graph, graphs.discard))
 
 
 def end(graph: Any) -> None:
-    _graphs.discard(graph)
+    graphs.discard(weakref.ref(graph))
 
 
 def is_capturing() -> bool:
-    return bool(_graphs) or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    return bool(graphs) or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 @contextmanager

@@ -2,14 +2,13 @@
 
 import importlib
 import sys
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 
 class _LazyTorch:
     def __getattr__(self, name: str) -> Any:
         found = getattr(sys.modules.get("torch") or importlib.import_module("torch"), name)
-        if isinstance(found, type | ModuleType):  # not a function, which a tool may yet replace
+        if isinstance(found, type) or not callable(found):  # not a function, which a tool may yet replace
             setattr(self, name, found)
         return found
 

@@ -13,10 +13,11 @@ import sys
 import weakref
 from collections.abc import Callable
 from enum import Enum, auto
+from types import MethodType
 from typing import Any, NamedTuple
 
 from unstall.device import runtime
-from unstall.device.capture import is_capturing
+from unstall.device.capture import graphs, is_capturing
 from unstall.device.lazy_torch import torch
 
 POOL_SIZE = 1024  # CUDA queues about as many launches, so a host cannot get further than this ahead of its device
@@ -54,15 +55,18 @@ class Reading(NamedTuple):
 class Mark:
     """One collective's events."""
 
-    __slots__ = ("awaited", "channel", "finished", "reached", "sequence", "stage", "work")
+    __slots__ = ("awaited", "channel", "finished", "issued", "reached", "sequence", "stage", "stream", "work")
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: Any, issued: Callable[["Mark", Any], None]) -> None:
         # torch makes an event when it is first recorded. Doing that now keeps the pool from seeming to leak.
         self.reached, self.awaited, self.finished = (stream.record_event() for _ in range(3))
         self.channel: Any = None
         self.sequence = 0
         self.stage = _UNUSED
+        self.stream = stream  # that it was issued on
         self.work: Callable[[], Any] = lambda: None
+        self.issued = MethodType(issued, self)
+        """`DeviceMarks.issued` for this mark, made once and not in each call."""
 
 
 class DeviceMarks:
@@ -74,7 +78,7 @@ class DeviceMarks:
         self._record = torch._C._CudaEventBase.record
         self._c10d = vars(torch.distributed.distributed_c10d)
         self._streams: dict[int, Any] = {}  # torch.cuda.current_stream makes a new object in each call
-        self._pool = [Mark(self._stream()) for _ in range(POOL_SIZE)]
+        self._pool = [Mark(self._stream(), self.issued) for _ in range(POOL_SIZE)]
         self._next = itertools.cycle(self._pool).__next__  # atomic, and autograd's threads issue collectives too
         self._latest = self._pool[-1]
         self._by_work: dict[int, Mark] = {}
@@ -91,12 +95,16 @@ class DeviceMarks:
 
     def arrive(self, channel: Any, sequence: int) -> Mark | None:
         """Call it just before a collective is issued, and pass the mark to `issued` afterwards."""
-        if is_capturing():
+        raw = self._raw_stream(self._index)
+        if (raw or graphs) and is_capturing():  # CUDA cannot capture the default stream, whose handle is 0
             self.has_missed_some = True
             return None
+        if self._latest.stage == _ISSUED:
+            self._list_work(self._latest)
         mark = self._latest = self._next()
         mark.channel, mark.sequence, mark.stage = channel, sequence, _IN_CALL
-        self._record(mark.reached, self._stream())
+        mark.stream = stream = self._streams.get(raw) or self._stream()
+        self._record(mark.reached, stream)
         return mark
 
     def issued(self, mark: Mark, work: Any) -> None:
@@ -108,6 +116,12 @@ class DeviceMarks:
             mark.stage = _WAITED
         else:
             mark.stage, mark.work = _ISSUED, weakref.ref(work)
+            if mark is not self._latest:
+                self._list_work(mark)
+
+    def _list_work(self, mark: Mark) -> None:
+        """For `wait`, which tries the latest mark first. Most calls are waited for at once, and are never listed."""
+        if (work := mark.work()) is not None:
             self._by_work[id(work)] = mark
 
     def begin_coalescing(self) -> None:
@@ -124,19 +138,22 @@ class DeviceMarks:
         by_work, record, get_frame = self._by_work, self._record, sys._getframe
 
         def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-            mark = by_work.pop(id(work), None)
-            if mark is None or mark.work() is not work or mark.stage != _ISSUED:
+            mark = self._latest
+            if mark.work() is not work:
+                mark = by_work.pop(id(work), mark)
+            if mark.stage != _ISSUED or mark.work() is not work:
                 return original(work, *args, **kwargs)
             caller = get_frame(1)
             if caller.f_globals is self._c10d and mark is self._latest and caller.f_code.co_name != "wait":
-                mark.stage, afterwards = _WAITING, _WAITED
+                mark.stage, afterwards, stream = _WAITING, _WAITED, mark.stream
             elif is_capturing():
                 return original(work, *args, **kwargs)
             else:  # kernels may have been queued since, and a stuck one must not look like a stuck collective
-                record(mark.awaited, self._stream())
+                stream = self._stream()
+                record(mark.awaited, stream)
                 mark.stage, afterwards = _WAITING_LATER, _WAITED_LATER
             result = original(work, *args, **kwargs)
-            record(mark.finished, self._stream())
+            record(mark.finished, stream)
             mark.stage = afterwards
             return result
 

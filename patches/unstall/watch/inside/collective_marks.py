@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from unstall.device.capture import is_capturing
@@ -46,7 +45,7 @@ class CollectiveMarks:
 
         def mark_call(args: tuple[Any, ...]) -> Any:
             mark = marks.arrive(channel, channel.calls + 1)
-            return partial(marks.issued, mark) if mark else None
+            return mark.issued if mark else None
 
         if method.name == "_start_coalescing":
             return lambda args: marks.begin_coalescing()
