@@ -49,14 +49,17 @@ def parse() -> tuple[argparse.Namespace, jobs.Job]:
 
 
 def take_figures(job: jobs.Job, options: argparse.Namespace) -> targets.Figures:
-    steps, logs = [], []
+    steps, marks, logs = [], [], []
     for _ in tqdm(range(options.launches), "Timing", unit="launch"):
         with turns.both_sides(job) as sides:
             steps.append(measure.time_steps(sides, options.pairs))
+            if job.ranks > 1:
+                marks.append(measure.time_marks(sides, options.pairs))
             logs.append(measure.time_log_calls(sides, LOG_PAIRS))
     with turns.both_sides(job) as sides:
         counts = measure.count_syncs(sides), measure.count_collectives(sides)
         figures = targets.Figures(*counts, _compare_each(steps), _compare_each(logs))
+        figures.marks_ratio = compare(marks).ratio if marks else None
         if machine.emulated():
             del figures.step_seconds["wall"]  # it says nothing there
             kernels = measure.kernels_a_step(sides)

@@ -54,6 +54,8 @@ def control_collectives(stock, patched):
         ({"collectives": control_collectives(3, 3)}, ["Logging"]),
         ({"step_seconds": {"cpu": costing(1.001)}}, ["Host"]),
         ({"log_seconds": {"number": costing(0.5), "sync_dist": costing(1.001)}}, ["One"]),
+        ({"marks_ratio": Spread(1.01, 1, 1.02)}, []),
+        ({"marks_ratio": Spread(1.011, 1, 1.02)}, ["Device"]),
         ({"simulated_busy_share": busy(0.989)}, ["Simulated"]),
     ],
 )

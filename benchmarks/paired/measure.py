@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from paired import meters
 from paired.collectives import collectives
 from paired.spread import Pair, Spread, quartiles
-from paired.turns import RunningJob, alternate
+from paired.turns import RunningJob, Steps, alternate
 
 Sides = dict[str, RunningJob]
 COUNTED_STEPS = 10  # a job that logs every tenth step does so once
@@ -41,6 +41,20 @@ def count_collectives(sides: Sides) -> dict[str, list[dict[str, dict[str, float]
 
 def time_steps(sides: Sides, pairs: int, steps: int = STEPS_A_TURN) -> dict[str, list[Pair]]:
     return _pairs_by_key(alternate(sides, partial(meters.step_time, steps), pairs))
+
+
+def time_marks(sides: Sides, pairs: int) -> list[Pair]:
+    """A patched step's CPU time without the device marks and with them, in neighbouring turns of the same processes.
+
+    Each is a multiple of stock's in that turn, which takes out the machine's drift.
+    """
+
+    def over_stock(step_time: Callable[..., Steps]) -> float:
+        turns = alternate(sides, partial(step_time, STEPS_A_TURN), 1)
+        stock, patched = _pairs_by_key(turns)["cpu"][0]
+        return patched / stock
+
+    return [(over_stock(meters.step_time_without_marks), over_stock(meters.step_time)) for _ in range(pairs)]
 
 
 def time_log_calls(sides: Sides, pairs: int) -> dict[str, list[Pair]]:

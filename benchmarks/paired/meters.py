@@ -13,6 +13,7 @@ from nullgpu import control
 from paired import machine
 from paired.turns import Steps, skip
 from unstall.trace.sync_recorder import SyncRecorder
+from unstall.watch.inside import session
 
 _FOLDERS = re.compile(r".*(-packages/|/(?=(patches|benchmarks|nullgpu)/))")
 
@@ -26,6 +27,16 @@ def step_time(steps: int, module: Any) -> Steps:
     cpu = time.process_time() - cpu
     torch.cuda.synchronize()
     return {"cpu": cpu / steps, "wall": (time.perf_counter() - wall) / steps}
+
+
+def step_time_without_marks(steps: int, module: Any) -> Steps:
+    """The same, with the watchdog's device marks off. Stock has none, and runs as ever."""
+    if session.recorder is None:
+        return (yield from step_time(steps, module))
+    session.recorder.mark_collectives_on(None)
+    seconds = yield from step_time(steps, module)
+    session.recorder.mark_collectives_on(module.device.index)
+    return seconds
 
 
 def syncs(steps: int, module: Any) -> Steps:

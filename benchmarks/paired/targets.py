@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paired.measure import BusyShare
-from paired.spread import Comparison
+from paired.spread import Comparison, Spread
 
 BUSY_RATIO, BUSY_TARGET = 1.5, 0.99
+MARKS_TARGET = 1.01
 
 
 @dataclass
@@ -20,6 +21,8 @@ class Figures:
     log_seconds: dict[str, Comparison]
     simulated_busy_share: dict[float, dict[str, BusyShare]] = field(default_factory=dict)
     """By the device's work over the host's time."""
+    marks_ratio: Spread | None = None
+    """A patched step's CPU time with the device marks over that without. A job of one rank has no marks."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,9 @@ def rows(figures: Figures) -> list[Row]:
         _no_dearer("Host CPU a step, ms", figures.step_seconds["cpu"], 1e3),
         *(_no_dearer(f"One self.log, {kind}, us", cost, 1e6) for kind, cost in figures.log_seconds.items()),
     ]
+    if marks := figures.marks_ratio:
+        measure, target = "Device marks: host CPU a step, on / off", f"at most {MARKS_TARGET}"
+        found.append(Row(measure, "", "", marks.scaled(1, 3), target, met=marks.median <= MARKS_TARGET))
     if wall := figures.step_seconds.get("wall"):
         found.append(Row("Wall time a step, ms", *cells(wall, 1e3)))
     return found + [_busy(ratio, sides) for ratio, sides in sorted(figures.simulated_busy_share.items())]

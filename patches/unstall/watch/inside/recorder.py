@@ -70,7 +70,7 @@ class Recorder:
             self.fields[record.LEAVING] = Leaving.UNWATCHED
             self._files.awaited.unlink(missing_ok=True)
         self.collectives.remove()
-        self._mark_collectives_on(None)
+        self.mark_collectives_on(None)
         self._responder.close(in_fork)
         self._dumps.disarm()
         self.fields = memoryview(bytearray(self.fields)).cast("q")
@@ -117,7 +117,7 @@ class Recorder:
     def begin_run(self, device: Any) -> None:
         fields = self.fields
         self._device = DeviceProgress(device, fields[record.BATCHES_DONE]) if device.type == "cuda" else None
-        self._mark_collectives_on((device.index or 0) if self._device and self._about["world"] > 1 else None)
+        self.mark_collectives_on((device.index or 0) if self._device and self._about["world"] > 1 else None)
         self._is_first_batch = True
         self._unnamed_gpu = (device.index or 0) if self._device else None
         read_warning = warning_reader() if self._marks and not self._nccl else None
@@ -129,7 +129,8 @@ class Recorder:
         self._arm_dumps()
         self.enter(Phase.STARTUP)
 
-    def _mark_collectives_on(self, gpu: int | None) -> None:
+    def mark_collectives_on(self, gpu: int | None) -> None:
+        """Keep device marks on the GPU with this index, or on none."""
         if self._marks and self._marks.device_index != gpu:
             self._marks.remove()
             self._marks = None
