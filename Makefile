@@ -49,9 +49,18 @@ $(UV):
 	$(PYTHON) -m venv .venvs/uv
 	.venvs/uv/bin/python -m pip install --quiet uv==$(UV_VERSION)
 
+# The Pythons that a stack's pins have wheels for. A PYTHON that you name must be one; otherwise one is looked for.
+PYTHONS_nemo-1.21 := 3.11 3.10
+PYTHONS_nemo-1.23 := 3.11 3.10
+PYTHONS_nemo-2.7 := 3.11 3.12
+PYTHONS_lightning-2.6 := 3.11 3.12 3.13 3.14
+NAMED_PYTHON := $(if $(filter file,$(origin PYTHON)),,$(PYTHON))
+
 # youtokentome builds from source without declaring that it needs Cython, so it builds inside the environment.
 $(VENV)/.built: stacks/$(STACK).txt stacks/tools.txt pyproject.toml | $(UV)
-	$(UV) venv --quiet --allow-existing --no-project --python $(PYTHON) $(VENV)
+	@python=$$(.venvs/uv/bin/python stacks/find_python.py $(UV) "$(PYTHONS_$(STACK))" "$(NAMED_PYTHON)") && \
+		echo "Building $(VENV) with $$python" && \
+		$(UV) venv --quiet --allow-existing --no-project --python "$$python" $(VENV)
 	$(UV) pip install --python $(BIN)/python --no-deps --compile-bytecode --no-build-isolation-package youtokentome \
 		-r stacks/$(STACK).txt -r stacks/tools.txt --editable .
 	touch $@

@@ -151,4 +151,4 @@ class DotProductAttention(nn.Module):
         with self._random_state():
             dropout = self._dropout * self.training
             context = nn.functional.scaled_dot_product_attention(*inputs, dropout_p=dropout, is_causal=True)
-        return context.permute(2, 0, 1, 3).flatten(2)
+        return context.permute(2, 0, 1, 3).flatten(2).contiguous()  # with one head, flatten gives a strided view
