@@ -1,8 +1,9 @@
-"""Train the tiny config twice on four emulated GPUs, stock and patched, and compare the runs.
+"""Train the tiny config twice on four emulated GPUs, stock and patched, and compare the runs. Then hang a third.
 
 Arguments are passed on as Hydra overrides.
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -12,25 +13,46 @@ from collections.abc import Callable
 from pathlib import Path
 
 from records import RankRecord, read_records
+from unstall.watch.settings import STALLED_STATUS
 
 RANKS = 4
+HANGING_RANK, HANGING_STEP = 2, 4
+STALL_AFTER = "10s"
 Run = list[RankRecord]
 
 
-def train(label: str, switch: str, folder: Path) -> Run:
-    out = folder / label
+def run_job(title: str, script: str, out: Path, expected_status: int = 0, **variables: str) -> str:
+    """Returns the job's output."""
     out.mkdir()
     log = out / "output.log"
-    print(f"Training {label} NeMo at TP=4 (log: {log})", flush=True)
-    probe = [sys.executable, str(Path(__file__).with_name("probe.py")), "--config-name", "tiny"]
-    command = [sys.executable, "-m", "nullgpu", "--devices", str(RANKS), "--", *probe]
-    settings = {"UNSTALL": switch, "PROBE_OUT": str(out), "OMP_NUM_THREADS": "1"}
+    print(f"{title} (log: {log})", flush=True)
+    job = [sys.executable, str(Path(__file__).with_name(script)), "--config-name", "tiny"]
+    command = [sys.executable, "-m", "nullgpu", "--devices", str(RANKS), "--", *job]
+    variables |= {"PROBE_OUT": str(out), "OMP_NUM_THREADS": "1"}
     with open(log, "w") as output:
         arguments = [f'exp_manager.explicit_log_dir="{out}/results"', *sys.argv[1:]]
-        result = subprocess.run([*command, *arguments], env=os.environ | settings, stdout=output, stderr=output)
-    if result.returncode:
-        sys.exit(f"{log.read_text(errors='replace')[-3000:]}\nThe {label} run failed with code {result.returncode}.")
-    return read_records(out, RANKS)
+        result = subprocess.run([*command, *arguments], env=os.environ | variables, stdout=output, stderr=output)
+    text = log.read_text(errors="replace")
+    if result.returncode != expected_status:
+        sys.exit(f"{text[-3000:]}\nThe {out.name} run ended with code {result.returncode}, not {expected_status}.")
+    return text
+
+
+def train(label: str, switch: str, folder: Path) -> Run:
+    run_job(f"Training {label} NeMo at TP=4", "probe.py", folder / label, UNSTALL=switch)
+    return read_records(folder / label, RANKS)
+
+
+def show_a_hang(folder: Path) -> bool:
+    """Print what the watchdog says in the job's log. Returns whether it blamed the right rank."""
+    title = f"\nNow rank {HANGING_RANK} hangs after {HANGING_STEP} steps, with the watchdog's limit at {STALL_AFTER}"
+    variables = {"UNSTALL": "on", "UNSTALL_STALL_AFTER": STALL_AFTER, "UNSTALL_ON_STALL": "exit"}
+    reports = folder / "hang" / "reports"
+    log = run_job(title, "demo_hang.py", folder / "hang", STALLED_STATUS, UNSTALL_REPORT_DIR=str(reports), **variables)
+    start = log.index("unstall: no progress")
+    print(f"\n{log[start : log.index('unstall: ending the job', start)].rstrip()}")
+    print(f"\nThe watchdog then ended the job with status {STALLED_STATUS}, for a launcher to restart it.")
+    return [json.loads(path.read_text())["suspect_ranks"] for path in reports.glob("*/report.json")] == [[HANGING_RANK]]
 
 
 def first_and_last(run: Run, name: str) -> str:
@@ -67,7 +89,8 @@ def main() -> None:
     stock, patched = train("stock", "off", folder), train("patched", "on", folder)
     for checkpoint in sorted(folder.glob("patched/results/checkpoints/*00/*-last.ckpt")):
         print(f"Checkpoint (rank 0's part): {checkpoint}")
-    sys.exit(0 if report(stock, patched) else 1)
+    is_same = report(stock, patched)
+    sys.exit(0 if show_a_hang(folder) and is_same else 1)
 
 
 if __name__ == "__main__":

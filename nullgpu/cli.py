@@ -11,7 +11,7 @@ from nullgpu.activate import environment
 _SECONDS = click.FloatRange(min=0)
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(context_settings={"allow_interspersed_args": False, "help_option_names": ["-h", "--help"]})
 @click.option("--devices", type=click.IntRange(1, 64), default=8, show_default=True, help="How many GPUs to emulate.")
 @click.option("--values/--no-values", default=True, help="Compute large float tensors. Off is faster.")
 @click.option("--kernel-time", type=_SECONDS, default=0.0, metavar="SECONDS", help="Device time for each kernel.")

@@ -174,3 +174,9 @@ def test_run_leaves_a_pipeline_its_sigpipe():
         "yes | true; echo ${PIPESTATUS[0]}",
     ]
     assert subprocess.check_output(command, encoding="utf-8") == "141\n"
+
+
+@pytest.mark.parametrize("command", ["", "apply", "diagnose", "doctor", "nccl pin", "prepare-data", "run", "status"])
+def test_the_short_flag_for_help(command):
+    result = CliRunner().invoke(main, [*command.split(), "-h"])
+    assert (result.exit_code, "-h, --help" in result.output) == (0, True)

@@ -143,3 +143,21 @@ def test_a_net_plugin(tmp_path, monkeypatch, network, interfaces, nccl, settings
     monkeypatch.setattr(net_plugin, "DEVICE_FILES", tmp_path)
     finding, bypass = net_plugin.check(Nccl(Version(nccl), tmp_path / "libnccl.so.2"), may_bypass=True)
     assert (finding and finding.level, bypass) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "trainer: {}\nexp_manager: {explicit_log_dir: '${training.run.results_dir}/results'}",
+        "defaults: [_self_, {training: gpt3/5b}]\nstages: [training]\nlauncher_scripts_path: ???",
+    ],
+)
+def test_the_launchers_unresolved_yaml_is_refused_with_what_to_give(tmp_path, text):
+    (tmp_path / "job.yaml").write_text(text)
+    with pytest.raises(UnstallError, match=r"RUN_NAME_hydra\.yaml"):
+        job_config.read(tmp_path / "job.yaml")
+
+
+def test_a_config_may_define_one_of_the_launchers_keys_itself(tmp_path):
+    (tmp_path / "job.yaml").write_text("data_dir: here\ntrainer: {max_steps: 5, note: '${data_dir}'}")
+    assert job_config.read(tmp_path / "job.yaml")["trainer"]["max_steps"] == 5

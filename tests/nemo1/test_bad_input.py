@@ -31,6 +31,7 @@ def assert_one_clear_error(exit_code, output, message):
         (["trainer.devices=8"], {}, "trainer.devices is 8, but PyTorch sees 4"),
         (["unstall.skip=[grad_clipp]"], {}, "unknown patch, 'grad_clipp'. Did you mean grad_clip?"),
         (["+unstall.vote_lags=0"], {}, "unstall.vote_lags is not a setting"),
+        (["exp_manager.exp_dir=${base_results_dir}/a"], {}, "give the YAML that the launcher writes"),
         (["--config-path=nowhere"], {}, "--config-path nowhere is not a folder"),
         ([], {"UNSTALL_SKIP": "nope"}, "UNSTALL_SKIP names an unknown patch, 'nope'"),
     ],

@@ -38,6 +38,7 @@ ZERO_SYNC_LAYOUTS = {
     "tp2_o1": (2, [TP2, "model.megatron_amp_O2=false"]),
     "dp2_o1": (2, [*NO_TP, "model.megatron_amp_O2=false"]),
     "pp2_dp2": (4, [*NO_TP, "model.pipeline_model_parallel_size=2", "+model.batch_p2p_sync=false"]),
+    "mcore_one_head_a_rank": (2, [TP2, "model.mcore_gpt=true", "model.num_attention_heads=2"]),
     "mcore_tp2_dp2": (4, [TP2, *MCORE]),
     "mcore_tp2_pp2": (4, [*PP2, *MCORE, "+model.batch_p2p_sync=false"]),
 }

@@ -1,5 +1,8 @@
+import bz2
 import gzip
 import json
+import lzma
+import shutil
 from pathlib import Path
 
 import pytest
@@ -52,6 +55,7 @@ def test_nemo_reads_back_the_same_documents_however_the_file_was_saved(name, sav
         (b'["text"]', "it is not a JSON object"),
         (b'{"body": "x"}', "it has no string under 'text'. Its keys are ['body']"),
         (b'{"text": 7}', "it has no string under 'text'"),
+        pytest.param(b'{"text": "x", "a": ' + b"[" * 200_000, "its JSON is nested too deeply", id="deep"),
         (b'{"text": "caf\xe9"}', "it is not UTF-8 text"),
         (b'{"text": "\\ud83d"}', "its text holds half of a surrogate pair"),
     ],
@@ -85,3 +89,60 @@ def test_another_key_and_tokenizer():
     tokenizer = sentencepiece.SentencePieceProcessor("sp.model")
     assert stored() == [[*tokenizer.encode("the cat"), tokenizer.eos_id()]]
     assert "model.tokenizer.library=sentencepiece model.tokenizer.model=sp.model" in result.output
+
+
+@pytest.mark.parametrize("name", ["train.jsonl-00000-of-00002", "train.jsonl.1", "c4.JSON_07.gz", "train.jsonl.txt"])
+def test_a_shard_is_read_as_json(name):
+    assert prepare(name, b'{"text": "a"}').exit_code == 0
+    assert stored() == [[ord("a"), END_OF_TEXT]]
+
+
+@pytest.mark.parametrize("content", [b'\n{"text": "a"}', b'[{"text": "a"}]', b'[\n {\n  "text": "a"\n }\n]'])
+def test_json_under_a_name_that_does_not_say_is_never_tokenized_raw(content):
+    result = prepare("shard_0001", content)
+    assert (result.exit_code, "Give --format jsonl or --format text" in result.output) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options"),
+    [("notes.txt", '{"text": "a"}', []), ("notes", "[1] {a}", []), ("notes", '{"a"}', ["--format=text"])],
+)
+def test_text_stays_text(name, text, options):
+    prepare(name, text.encode(), *options)
+    assert stored() == [[*text.encode(), END_OF_TEXT]]
+
+
+def archived(kind):
+    Path("folder").mkdir()
+    Path("folder/a.txt").write_text("a")
+    return Path(shutil.make_archive("packed", kind, "folder")).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("pack", "what"),
+    [
+        (lambda: bz2.compress(b"a"), "compressed with bzip2"),
+        (lambda: lzma.compress(b"a"), "compressed with xz"),
+        (lambda: bytes.fromhex("28b52ffd0458090000615b6e8ca9"), "compressed with zstd"),
+        (lambda: archived("zip"), "a zip archive"),
+        (lambda: archived("gztar"), "a tar archive"),
+    ],
+)
+def test_another_kind_of_archive_is_named(pack, what):
+    result = prepare("corpus.jsonl.packed", pack())
+    assert (result.exit_code, f"corpus.jsonl.packed is {what}. Unpack it" in result.output) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--output", "folder/"], "as in folder/corpus"),
+        (["--output", "."], "as in ./corpus"),
+        (["missing.txt"], "missing.txt does not exist"),
+        (["--vocab-file", "."], ". is a folder"),
+    ],
+)
+def test_a_wrong_path_is_bad_input(options, message):
+    result = prepare("corpus.txt", b"a", *options)
+    assert (result.exit_code, message in result.output) == (1, True)
+    assert [path.name for path in Path().iterdir()] == ["corpus.txt"]

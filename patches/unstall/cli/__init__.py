@@ -8,6 +8,8 @@ import click
 
 from unstall.errors import UnstallError
 
+HELP_FLAGS = {"help_option_names": ["-h", "--help"]}
+
 
 class _Commands(click.Group):
     """Imports only the subcommand that is run."""
@@ -28,7 +30,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=_Commands)
+@click.group(cls=_Commands, context_settings=HELP_FLAGS)
 @click.version_option(package_name="unstall")
 def main() -> None:
     """Keep long NeMo and Lightning training jobs moving."""

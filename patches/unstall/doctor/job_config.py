@@ -1,11 +1,15 @@
 """Read a training config for the checks: a YAML file as the launcher writes it, or one that Hydra composes."""
 
 import importlib
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from unstall.errors import UnstallError
+
+# Keys of the main config of NeMo's launcher, which its training configs refer to.
+_LAUNCHERS_KEY = re.compile(r"\$\{(training|base_results_dir|data_dir|launcher_scripts_path)\b")
 
 
 def read(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
@@ -23,6 +27,7 @@ def read(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
         raise UnstallError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):
         raise UnstallError(f"{path} is not a training config: it has no keys.")
+    refuse_launchers_source(content, str(path), given=[each.lstrip("+").partition("=")[0] for each in overrides])
     if "defaults" in content or overrides or "${" in repr(content):
         try:
             content = _composed(path, content, overrides)
@@ -31,6 +36,17 @@ def read(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     if not isinstance(content.get("trainer"), dict):
         raise UnstallError(f"{path} is not a training config: it has no `trainer` section.")
     return content
+
+
+def refuse_launchers_source(content: Mapping[str, Any], name: str, given: Sequence[str] = ()) -> None:
+    """Raise for a YAML from the launcher's conf folder. `content` is unresolved, and overrides set the keys `given`."""
+    used = repr([content.get(section) for section in ("trainer", "exp_manager", "model")])
+    defined = {*content, *(key.partition(".")[0] for key in given)}
+    if set(_LAUNCHERS_KEY.findall(used)) - defined or ("stages" in content and "launcher_scripts_path" in content):
+        raise UnstallError(
+            f"{name} is a source file of NeMo's launcher, which only the launcher can resolve. In its place, give the "
+            "YAML that the launcher writes for each run: results/RUN_NAME/RUN_NAME_hydra.yaml."
+        )
 
 
 def plain(config: Any) -> Any:

@@ -51,6 +51,8 @@ class Patch:
     """The range of the library's versions that have the defect, if not all."""
     layer: Layer | None = None
     """What it is for: taking a host sync out of the step, preventing a hang, or getting past one."""
+    does: str = ""
+    """What the patch does about it, in one sentence."""
 
     def modules(self, package: str) -> set[str]:
         # The package too: it has its version only once its own import has finished.

@@ -29,7 +29,9 @@ def survey() -> dict[str, Any]:
         "python": sys.executable,
         "switched_on_by": how_armed(),
         "libraries": {package: loaded_version(package) for package in packages if package in sys.modules},
-        "patches": [dataclasses.asdict(engine.status(patch)) | {"layer": patch.layer} for patch in PATCHES],
+        "patches": [
+            dataclasses.asdict(engine.status(patch)) | {"layer": patch.layer, "does": patch.does} for patch in PATCHES
+        ],
     }
 
 
@@ -48,7 +50,8 @@ def as_text(report: dict[str, Any]) -> str:
 
 
 def _row(patch: dict[str, Any], width: int) -> str:
-    return f"{patch['name']:{width}}  {patch['state'].replace('_', ' '):10}  {patch['reason']}".rstrip()
+    row = f"{patch['name']:{width}}  {patch['state'].replace('_', ' '):10}  {patch['does']}"
+    return f"{row}\n{'':{width}}  {'':10}  ({patch['reason']})" if patch["reason"] else row
 
 
 @contextlib.contextmanager

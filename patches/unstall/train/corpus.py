@@ -37,18 +37,28 @@ class Tokenizer:
         except (ValueError, OSError, RuntimeError) as error:
             raise UnstallError(f"NeMo cannot load the {self.library} tokenizer: {error}") from None
 
+    def files(self) -> list[Path]:
+        return [Path(name) for name in (self.model, self.vocab_file, self.merge_file) if name]
+
     def overrides(self) -> list[str]:
         return [f"model.tokenizer.{key}={value}" for key, value in vars(self).items() if value]
 
 
 def convert(
-    inputs: Sequence[Path], prefix: Path, tokenizer: Tokenizer, file_format: str | None, json_key: str
+    inputs: Sequence[Path], output: str | Path, tokenizer: Tokenizer, file_format: str | None, json_key: str
 ) -> tuple[int, int]:
     """Returns the counts of documents and tokens."""
-    for output in _files(prefix):
+    if os.path.basename(output) in ("", ".", ".."):
+        example = os.path.join(output, "corpus")
+        raise UnstallError(f"--output {output} is a folder. Add a name for the .bin and .idx, as in {example}.")
+    for path in [*inputs, *tokenizer.files()]:
+        if not path.exists() or path.is_dir():
+            raise UnstallError(f"{path} {'is a folder. Name its files' if path.is_dir() else 'does not exist'}.")
+    prefix = Path(output)
+    for file in _files(prefix):
         # NeMo caches sample indexes under the prefix's name, and would apply the old ones to new data.
-        if output.exists():
-            raise UnstallError(f"{output} exists. Choose another --output, or delete it and its *_indexmap_* files.")
+        if file.exists():
+            raise UnstallError(f"{file} exists. Choose another --output, or delete it and its *_indexmap_* files.")
     install.require_nemo()
     install.allow_import_without_gpu()
     loaded = tokenizer.load()

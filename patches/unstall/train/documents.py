@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,7 +12,22 @@ from typing import Any
 
 from unstall.errors import UnstallError
 
-_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+# Anywhere in the name: shards are called train.jsonl.1 or train.jsonl-00000-of-00002.
+_JSON_NAME = re.compile(r"\.(jsonl?|ndjson)(?![a-z])", re.IGNORECASE)
+_TEXT_NAME = re.compile(r"\.te?xt(\.gz)?$", re.IGNORECASE)
+_JSON_OBJECT = re.compile(r'\s*(\[\s*)?(\{\s*"|[\[{]\s*$)')  # its start, alone or in an array
+# Other files in which corpora come: how each begins, what it is, and how to get lines out of it.
+_CONTAINERS = (
+    (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", "compressed with zstd", "Unpack it with `unzstd`"),
+    (rb"BZh[1-9]1AY&SY", "compressed with bzip2", "Unpack it with `bunzip2`"),
+    (rb"\xfd7zXZ\0", "compressed with xz", "Unpack it with `unxz`"),
+    (rb"\x04\x22\x4d\x18", "compressed with lz4", "Unpack it with `unlz4`"),
+    (rb"PK\x03\x04", "a zip archive", "Unpack it with `unzip`"),
+    (rb"7z\xbc\xaf", "a 7z archive", "Unpack it with `7z x`"),
+    (rb"(?s).{257}ustar(\0|  \0)", "a tar archive", "Unpack it with `tar xf`"),
+    (rb"PAR1\x15", "a Parquet table", "Export it as JSON Lines"),
+    (rb"ARROW1\0|\xff\xff\xff\xff", "an Arrow table", "Export it as JSON Lines"),
+)
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _WIDE_ENCODINGS = {
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
@@ -25,25 +41,37 @@ def read_documents(
     path: Path, file_format: str | None = None, json_key: str = "text", on_read: Callable[[int], Any] | None = None
 ) -> Iterator[str]:
     """`file_format` is `text` or `jsonl`; by default the file's name decides. `on_read` gets counts of bytes read."""
-    is_json = (
-        file_format == "jsonl" if file_format else Path(path.name.lower().removesuffix(".gz")).suffix in _JSON_SUFFIXES
-    )
+    file_format = file_format or _format_in_name(path.name)
     for number, line in enumerate(_lines(path, on_read), start=1):
         line = line.lstrip("\ufeff").removesuffix("\n")  # joined files have a BOM in the middle too
         try:
             if _UNDECODABLE in line or "\0" in line:
                 raise ValueError("it is not UTF-8 text. Save the file as UTF-8")
-            text = _json_text(line, json_key) if is_json and line.strip() else line
+            if not line.strip():
+                continue
+            if file_format is None and _JSON_OBJECT.match(line):
+                raise ValueError("it looks like JSON, and the name does not say. Give --format jsonl or --format text")
+            file_format = file_format or "text"
+            text = _json_text(line, json_key) if file_format == "jsonl" else line
         except ValueError as error:
             raise UnstallError(f"{path}, line {number}: {error}.") from None
         if text.strip():
             yield text
 
 
+def _format_in_name(name: str) -> str | None:
+    if _JSON_NAME.search(name):
+        return "jsonl"
+    return "text" if _TEXT_NAME.search(name) else None
+
+
 def _lines(path: Path, on_read: Callable[[int], Any] | None) -> Iterator[str]:
     try:
         with open(path, "rb") as file:
             data: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+            for start, what, remedy in _CONTAINERS:
+                if re.match(start, data.peek(512)):
+                    raise UnstallError(f"{path} is {what}. {remedy} first: only plain and gzipped text is read.")
             encoding = next(
                 (name for marks, name in _WIDE_ENCODINGS.items() if data.peek(4).startswith(marks)), "utf-8"
             )
@@ -61,7 +89,10 @@ def _json_text(line: str, key: str) -> str:
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
-        raise ValueError(f"it is not JSON ({error.msg}, column {error.colno}). Put one object on each line") from None
+        remedy = "Put one object on each line, or give --format text"
+        raise ValueError(f"it is not JSON ({error.msg}, column {error.colno}). {remedy}") from None
+    except RecursionError:
+        raise ValueError("its JSON is nested too deeply to be read. Remove the line, or its nested field") from None
     if not isinstance(record, dict):
         raise ValueError(f'it is not a JSON object. Write each line as {{"{key}": "..."}}')
     if not isinstance(record.get(key), str):

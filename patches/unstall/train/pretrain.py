@@ -51,6 +51,7 @@ def config_folder() -> Path:
 def _train(config: Any) -> None:
     from omegaconf import OmegaConf, open_dict
 
+    job_config.refuse_launchers_source(OmegaConf.to_container(config), "this config")  # type: ignore[arg-type]
     with open_dict(config):  # NeMo pickles the whole config into each checkpoint, which must hold nothing of ours
         settings = config.pop("unstall", None) or {}
     for key in set(settings) - _SETTINGS:

@@ -35,6 +35,7 @@ PATCH = Patch(
     name="announce",
     layer="survive",
     why="Nothing in the job's log says which patches it ran with.",
+    does="Prints at start-up what is in force.",
     library=replace(LIGHTNING, versions=">=2.0"),  # most useful on a release that the others skip
     targets=(Target(SETUP, _call_setup_hook),),
     upstream=f"{SOURCE}/pytorch/trainer/call.py",

@@ -28,6 +28,7 @@ PATCH = Patch(
     name="bar_reduction",
     layer="remove_causes",
     why="At an epoch's end, the progress bar starts to reduce the epoch's metrics on rank 0 alone.",
+    does="Has every rank reduce an epoch's metrics where rank 0's bar does.",
     library=LIGHTNING,
     targets=(
         Target(".callbacks.progress.tqdm_progress:TQDMProgressBar.on_train_epoch_end", _on_train_epoch_end),

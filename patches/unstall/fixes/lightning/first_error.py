@@ -49,6 +49,7 @@ PATCH = Patch(
     name="first_error",
     layer="remove_causes",
     why="An error on one rank is never printed if an `on_exception` callback then starts a collective.",
+    does="Names a rank's error before its handlers can hang.",
     library=LIGHTNING,
     targets=(Target(RUN, _run), Target(HANDLE_INTERRUPT, _handle_interrupt)),
     upstream="https://github.com/Lightning-AI/pytorch-lightning/issues/20187",

@@ -73,6 +73,7 @@ PATCH = Patch(
     name="log_dir",
     layer="remove_causes",
     why="Reading `trainer.log_dir` on some ranks only hangs the job.",
+    does="Lets any rank read `trainer.log_dir` alone.",
     library=LIGHTNING,
     targets=(
         reviewed(".trainer.trainer:Trainer.log_dir", _log_dir),

@@ -23,6 +23,7 @@ PATCH = Patch(
     name="log_move",
     layer="never_block",
     why="Each `self.log` call copies its stored metric to the device that it is already on.",
+    does="Spares `self.log` the move of a metric that is already in place.",
     library=LIGHTNING,
     needed_in=">=2.4",
     targets=(Target(".trainer.connectors.logger_connector.result:_ResultMetric.to", _to),),

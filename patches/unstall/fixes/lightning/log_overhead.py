@@ -47,6 +47,7 @@ PATCH = Patch(
     name="log_overhead",
     layer="never_block",
     why="Each `self.log` call inspects `training_step`'s signature again, and copies its value twice.",
+    does="Spares `self.log` a repeated look at a signature, and a copy.",
     library=LIGHTNING,
     targets=(
         reviewed(".core.module:is_param_in_hook_signature", _has_parameter),

@@ -54,6 +54,7 @@ PATCH = Patch(
     name="log_upload",
     layer="never_block",
     why="`self.log` of a number or CPU tensor waits for the stream.",
+    does="Makes a number that `self.log` gets on the device, with no wait.",
     library=LIGHTNING,
     targets=(reviewed(".core.module:LightningModule._LightningModule__to_tensor", _to_tensor),),
     upstream=f"{SOURCE}/pytorch/core/module.py#L615",

@@ -216,6 +216,7 @@ PATCH = Patch(
     name="logger_queue",
     layer="never_block",
     why="Every logged metric is read back on each logging step.",
+    does="Hands the loggers their values a batch later, with no wait.",
     library=LIGHTNING,
     targets=(
         reviewed(f"{CONNECTOR}.log_metrics", _log_metrics),

@@ -118,6 +118,7 @@ PATCH = Patch(
     name="progress_bar",
     layer="never_block",
     why="Every `prog_bar` metric is read back several times a step, on every rank.",
+    does="Shows the bar's newest finished values, with no wait.",
     library=LIGHTNING,
     targets=(
         reviewed(f"{_RESULT}:_ResultCollection.metrics"),

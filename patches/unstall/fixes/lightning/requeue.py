@@ -131,6 +131,7 @@ PATCH = Patch(
     name="requeue",
     layer="remove_causes",
     why="Slurm's requeue signal starts a checkpoint in mid-step, and only on the ranks that it reaches.",
+    does="Has all ranks act on Slurm's requeue signal after the same step.",
     library=LIGHTNING,
     targets=(
         reviewed(f"{_CONNECTOR}.register_signal_handlers", _register),

@@ -37,6 +37,7 @@ PATCH = Patch(
     name="run_ahead",
     layer="never_block",
     why="With no syncs, nothing keeps the host within two steps of the device.",
+    does="Keeps the host within two steps of the device.",
     library=LIGHTNING,
     targets=(Target(BATCH_END, _on_batch_end), Target(CALLBACK_HOOKS, _call_callback_hooks)),
     upstream=f"{SOURCE}/pytorch/loops/training_epoch_loop.py#L176",

@@ -110,6 +110,7 @@ PATCH = Patch(
     name="same_keys",
     layer="remove_causes",
     why="`sync_dist` keys that differ between ranks hang the job, or are averaged with each other.",
+    does="Raises, with the key and the line, when ranks reduce different `sync_dist` keys.",
     library=LIGHTNING,
     targets=(
         reviewed(f"{_METRIC}.update", _update),

@@ -65,6 +65,7 @@ PATCH = Patch(
     name="same_patches",
     layer="remove_causes",
     why="Ranks that run different patches or NCCL releases can hang at the first step.",
+    does="Stops a job whose ranks differ in their patches or NCCL.",
     library=LIGHTNING,
     targets=(NEW_ATTEMPT, reviewed(SETUP, _call_setup_hook)),
     upstream=f"{SOURCE}/pytorch/trainer/call.py",

@@ -56,6 +56,7 @@ PATCH = Patch(
     name="sigterm",
     layer="never_block",
     why="Every step of a multi-rank job waits for a broadcast of the SIGTERM flag.",
+    does="Agrees on SIGTERM through the step's vote.",
     library=LIGHTNING,
     needed_in=">=2.5.2",
     targets=(

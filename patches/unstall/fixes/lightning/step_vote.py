@@ -86,6 +86,7 @@ PATCH = Patch(
     name="step_vote",
     layer="never_block",
     why="Each stop or checkpoint decision has a broadcast of its own every step.",
+    does="Carries all stop and checkpoint decisions in one all-reduce, read a step later.",
     library=LIGHTNING,
     targets=(Target(BATCH_END, _on_batch_end), Target(RUN_STAGE, _run_stage)),
     upstream=f"{SOURCE}/pytorch/strategies/ddp.py#L292",

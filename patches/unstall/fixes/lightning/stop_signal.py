@@ -95,6 +95,7 @@ PATCH = Patch(
     name="stop_signal",
     layer="survive",
     why="SIGTERM during the sanity check, or to the data workers too, ends a NeMo job with no checkpoint.",
+    does="Listens for SIGTERM from a run's start, and keeps it from the data workers.",
     library=LIGHTNING,
     targets=(
         Target(RUN_STAGE, _run_stage),

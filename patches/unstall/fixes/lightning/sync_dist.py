@@ -31,6 +31,7 @@ PATCH = Patch(
     name="sync_dist",
     layer="never_block",
     why="A barrier before each `sync_dist=True` reduction waits for the device.",
+    does="Drops the barrier before each `sync_dist` reduction.",
     library=Library(("lightning_fabric", "lightning.fabric"), LIGHTNING.versions),
     targets=(reviewed(".utilities.distributed:_sync_ddp", _reduce),),
     upstream=f"{SOURCE}/fabric/utilities/distributed.py#L160",

@@ -36,6 +36,7 @@ PATCH = Patch(
     name="time_limit",
     layer="never_block",
     why="`max_time` and `max_time_per_run` wait for two broadcasts every step.",
+    does="Decides `max_time` through the step's vote.",
     library=LIGHTNING,
     targets=(
         Target(f"{_TIMER}.on_train_batch_end", _on_train_batch_end),

@@ -26,6 +26,7 @@ PATCH = Patch(
     name="timed_checkpoint",
     layer="never_block",
     why="`train_time_interval` waits for two broadcasts every step.",
+    does="Decides `train_time_interval` through the step's vote.",
     library=LIGHTNING,
     targets=(reviewed(".callbacks.model_checkpoint:ModelCheckpoint.on_train_batch_end", _on_train_batch_end),),
     upstream=f"{SOURCE}/pytorch/callbacks/model_checkpoint.py#L287",

@@ -183,6 +183,7 @@ PATCH = Patch(
     name="watchdog",
     layer="survive",
     why="A hang shows after 30 minutes or never, with no word of which rank or line caused it.",
+    does="Names the rank and line of a stall, and can end the job.",
     library=LIGHTNING,
     targets=(
         Target(RUN, _run),

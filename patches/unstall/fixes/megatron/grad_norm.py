@@ -86,6 +86,7 @@ PATCH = Patch(
     name="grad_norm",
     layer="never_block",
     why="megatron-core's optimizer reads the gradient norm back.",
+    does="Keeps megatron-core's gradient norm on the device.",
     library=NEMO,
     needed_in=NEMO_2,
     targets=(

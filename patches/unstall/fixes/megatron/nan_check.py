@@ -99,6 +99,7 @@ PATCH = Patch(
     name="nan_check",
     layer="never_block",
     why="`check_for_nan_in_grad` waits twice for each bucket during backward, and raises on one rank only.",
+    does="Checks gradients for NaN on the device, and raises on every rank a step later.",
     library=NEMO,
     needed_in=NEMO_2,
     targets=(

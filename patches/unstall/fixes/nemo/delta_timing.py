@@ -44,6 +44,7 @@ PATCH = Patch(
     name="delta_timing",
     layer="never_block",
     why="`DeltaTimingCallback` with `sync_cuda` waits for the whole device after each batch.",
+    does="Times `DeltaTimingCallback`'s steps with CUDA events.",
     library=NEMO,
     needed_in=">=2.1",
     targets=(

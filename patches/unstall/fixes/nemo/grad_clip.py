@@ -41,6 +41,7 @@ PATCH = Patch(
     name="grad_clip",
     layer="never_block",
     why="Gradient clipping reads the norm back, unless the optimizer is distributed Adam.",
+    does="Clips the gradients of NeMo's `collections.nlp` models on the device.",
     library=NEMO,
     needed_in="<2",
     targets=(

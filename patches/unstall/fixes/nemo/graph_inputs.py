@@ -23,6 +23,7 @@ PATCH = Patch(
     name="graph_inputs",
     layer="never_block",
     why="With no syncs, `CUDAGraphCallback` refills its inputs while the last step still reads them.",
+    does="Has `CUDAGraphCallback` refill its inputs only after the last step.",
     library=NEMO,
     needed_in=">=1.23",
     # No fingerprint: to skip this patch on a changed body would bring the race back.

@@ -46,6 +46,7 @@ PATCH = Patch(
     name="group_timeouts",
     layer="survive",
     why="The job's timeout does not reach Megatron's process groups.",
+    does="Gives Megatron's process groups the job's timeout.",
     library=NEMO,
     targets=(Target("megatron.core.parallel_state:initialize_model_parallel", _initialize_model_parallel),),
     upstream="https://github.com/NVIDIA/Megatron-LM/blob/375395c187/megatron/core/parallel_state.py",

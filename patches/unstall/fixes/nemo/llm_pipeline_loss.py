@@ -28,6 +28,7 @@ PATCH = Patch(
     name="llm_pipeline_loss",
     layer="never_block",
     why="In NeMo 2, every pipeline stage but the last uploads a zero loss.",
+    does="Makes a `nemo.lightning` pipeline stage's zero loss on the device.",
     library=NEMO,
     needed_in=NEMO_2,
     targets=(Target("nemo.lightning.megatron_parallel:torch", substitute=_TorchWithQuietScalars),),

@@ -21,6 +21,7 @@ PATCH = Patch(
     name="llm_preemption",
     layer="never_block",
     why="`nemo.lightning`'s SIGTERM check waits for a broadcast every step, and hears only rank 0.",
+    does="Agrees on `nemo.lightning`'s SIGTERM through the step's vote, from any rank.",
     library=NEMO,
     needed_in=NEMO_2,
     targets=(

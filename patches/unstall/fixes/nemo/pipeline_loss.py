@@ -26,6 +26,7 @@ PATCH = Patch(
     name="pipeline_loss",
     layer="never_block",
     why="Every pipeline stage but the last uploads a zero loss.",
+    does="Makes a `collections.nlp` pipeline stage's zero loss on the device.",
     library=NEMO,
     needed_in="<2",
     targets=(

@@ -33,6 +33,7 @@ PATCH = Patch(
     name="preemption",
     layer="never_block",
     why="`exp_manager`'s SIGTERM check waits for a broadcast every step, and hears only rank 0.",
+    does="Agrees on `exp_manager`'s SIGTERM through the step's vote, from any rank.",
     library=NEMO,
     targets=(
         reviewed(f"{_MODULE}:PreemptionCallback.on_train_start", _on_train_start),

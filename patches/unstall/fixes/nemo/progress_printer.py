@@ -43,6 +43,7 @@ PATCH = Patch(
     name="progress_printer",
     layer="never_block",
     why="NeMo 2's line for each step reads that step's metrics back.",
+    does="Prints NeMo 2's line for each step a batch later.",
     library=NEMO,
     needed_in=NEMO_2,
     targets=(reviewed(f"{_PRINTER}.on_train_batch_end", _on_train_batch_end),),

@@ -27,6 +27,7 @@ PATCH = Patch(
     name="resumed_length",
     layer="survive",
     why="A resumed job ends its epoch early and repeats samples, or near the end of its data cannot start.",
+    does="Gives a resumed job's sampler the length of an unbroken run's.",
     library=NEMO,
     needed_in="<2",
     targets=(reviewed(f"{_MODULE}:BaseMegatronSampler.__len__", _length),),

@@ -99,6 +99,7 @@ PATCH = Patch(
     name="step_timing",
     layer="never_block",
     why="Logging a step's timing waits for that step.",
+    does="Logs each step's timing once that step has finished.",
     library=NEMO,
     targets=(
         reviewed(f"{_CALLBACK}._on_batch_start", _on_batch_start),

@@ -57,6 +57,7 @@ PATCH = Patch(
     name="stream_timers",
     layer="never_block",
     why="A `sync_cuda` timer waits for the whole device at each start and stop.",
+    does="Measures `sync_cuda` timers with CUDA events.",
     library=NEMO,
     targets=(
         reviewed(f"{_TIMER}.start", _start),

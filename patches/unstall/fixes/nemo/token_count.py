@@ -30,6 +30,7 @@ PATCH = Patch(
     name="token_count",
     layer="never_block",
     why="Averaging the loss reads each microbatch's token count back.",
+    does="Averages the microbatches' losses on the device.",
     library=NEMO,
     needed_in=NEMO_2,
     targets=(reviewed("nemo.lightning.megatron_parallel:MaskedTokenLossReduction.reduce", _reduce),),

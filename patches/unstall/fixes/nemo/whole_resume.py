@@ -128,6 +128,7 @@ PATCH = Patch(
     name="whole_resume",
     layer="survive",
     why="After a kill during a save, `resume_if_exists` can pick a torn checkpoint, fail, or delete a whole one.",
+    does="Resumes from the newest whole checkpoint.",
     library=NEMO,
     needed_in="<2",
     targets=(

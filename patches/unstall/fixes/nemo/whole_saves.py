@@ -110,6 +110,7 @@ PATCH = Patch(
     name="whole_saves",
     layer="survive",
     why="A kill during a save can leave neither the new checkpoint nor the previous one whole.",
+    does="Saves under a temporary name, and renames once every rank has written.",
     library=NEMO,
     needed_in="<2",
     targets=(

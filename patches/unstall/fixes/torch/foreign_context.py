@@ -45,6 +45,7 @@ PATCH = Patch(
     name="foreign_context",
     layer="remove_causes",
     why="Nothing reports a rank that makes a CUDA context on another rank's GPU, which can deadlock.",
+    does="Warns of a rank with a CUDA context on another rank's GPU.",
     library=LIGHTNING,
     targets=(Target(RUN_STAGE, _run_stage), Target(BATCH_END, _on_batch_end)),
     upstream="https://github.com/pytorch/pytorch/issues/48987",

@@ -36,6 +36,7 @@ PATCH = Patch(
     name="graph_capture",
     layer="never_block",
     why="An event call of the other patches or the watchdog would spoil a CUDA graph that is being captured.",
+    does="Keeps our CUDA events out of a graph's capture.",
     library=TORCH,
     targets=(Target(f"{_GRAPH}.capture_begin", _capture_begin), Target(f"{_GRAPH}.capture_end", _capture_end)),
     upstream=f"{SOURCE}/cuda/graphs.py",

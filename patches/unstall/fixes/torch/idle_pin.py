@@ -25,6 +25,7 @@ PATCH = Patch(
     name="idle_pin",
     layer="remove_causes",
     why="Nothing says that a job runs on torch's own NCCL although another is pinned.",
+    does="Warns when the pinned NCCL is not the one in use.",
     library=TORCH,
     targets=(Target(NEW_GROUP, _new_group),),
     upstream=f"{SOURCE}/__init__.py#L152",

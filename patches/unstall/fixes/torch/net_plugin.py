@@ -33,6 +33,7 @@ PATCH = Patch(
     name="net_plugin",
     layer="remove_causes",
     why="An old InfiniBand net plugin stops after 2^31 sends, whichever NCCL is loaded.",
+    does="Bypasses an InfiniBand net plugin that may have the send limit.",
     library=TORCH,
     targets=(Target(NEW_GROUP, _new_group),),
     upstream=net_plugin.SOURCE,

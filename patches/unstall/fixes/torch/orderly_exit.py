@@ -159,6 +159,7 @@ PATCH = Patch(
     name="orderly_exit",
     layer="survive",
     why="A hang or abort in NCCL's teardown fails a finished run.",
+    does="Bounds NCCL's teardown, and keeps the program's own exit status.",
     library=TORCH,
     targets=(
         Target(NEW_GROUP, _new_group),

@@ -26,6 +26,7 @@ PATCH = Patch(
     name="watchdog_defaults",
     layer="survive",
     why="A timeout can hang in NCCL's abort, and leaves no record of the collectives.",
+    does="Has torch end the process on a timeout, and record its collectives.",
     library=TORCH,
     targets=(Target(NEW_GROUP, _new_group),),
     upstream=f"{SOURCE}/distributed/elastic/agent/server/local_elastic_agent.py#L250",
