@@ -16,9 +16,9 @@ from typing import Any
 
 from faulting import simulated
 from unstall.watch import attempts, record
+from unstall.watch.limits import Limits
 from unstall.watch.monitor import histories, reports
 from unstall.watch.monitor.judgement import judge
-from unstall.watch.monitor.limits import Limits
 from unstall.watch.monitor.snapshot import pack, unpack
 
 RANKS, STUCK = 8, 2345

@@ -7,6 +7,7 @@ import sys
 from packaging.version import Version
 
 from ranks import HANG_SECONDS
+from unstall.nccl import fabric
 from unstall.nccl.torch_build import TorchBuild
 
 BUILD = TorchBuild.find()
@@ -34,6 +35,17 @@ def libnccl(folder, version, without=(), cuda=BUILD.cuda_major, soname=None):
 def plugin(folder, network, interfaces, name="libnccl-net.so"):
     tables = "".join(f'const char* ncclNetPlugin_v{number} = "{network}";' for number in interfaces)
     return compile_library(folder / name, tables)
+
+
+def adapter(folder, monkeypatch=None, state="4: ACTIVE", link_layer="InfiniBand"):
+    """Give this process a network adapter with one port."""
+    port = folder / "mlx5_0/ports/1"
+    port.mkdir(parents=True)
+    (port / "state").write_text(f"{state}\n")
+    (port / "link_layer").write_text(f"{link_layer}\n")
+    (folder / "uverbs0").touch()
+    for name in ("ADAPTERS", "DEVICE_FILES"):
+        (monkeypatch.setattr if monkeypatch else setattr)(fabric, name, folder)
 
 
 def python(environment, *arguments, **settings):

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from unstall.doctor.own_settings import warn_of_unknown_variables
 from unstall.engine import PatchStatus, Settings, engine
 from unstall.errors import UnstallError
 from unstall.fixes import PATCHES
@@ -76,6 +77,7 @@ def apply_settings(
     """`apply`, for our own entry points. `form` is how their users give a setting: see `WatchSettings.form`."""
     global _program_has_chosen
     _program_has_chosen = True
+    warn_of_unknown_variables()
     pin.load()
     settings = Settings.choose(PATCHES, skip, only, vote_lag, run_ahead)
     if settings != engine.settings:
@@ -108,6 +110,7 @@ def apply_unless_chosen() -> None:
 
 
 def check_environment() -> None:
-    """Raise if an UNSTALL variable is not understood."""
+    """Raise if an UNSTALL variable is not understood, and warn of one that is unknown."""
+    warn_of_unknown_variables()
     if watchdog.PATCH.name not in Settings.choose(PATCHES, (), None, 1).switched_off:
         WatchSettings.choose()

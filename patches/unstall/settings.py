@@ -1,5 +1,6 @@
 """The one parser of settings. `UNSTALL_NAME` beats the argument or config key `name`, and a flag sets the variable."""
 
+import difflib
 import math
 import os
 import re
@@ -12,6 +13,11 @@ _ON = ("on", "1", "true", "yes")
 _OFF = ("off", "0", "false", "no")
 _DURATION = re.compile(r"(.*?)([smh]?)", re.DOTALL)
 _SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600}
+_SETTINGS = (
+    *("skip", "vote_lag", "run_ahead", "trace_syncs", "nccl", "allow_defective_nccl", "teardown_seconds"),
+    *("on_stall", "stall_after", "report_after", "exit_after", "limits", "report_dir", "give_up_after"),
+)
+_SET_BY_RUN = ("started_by_run", "waiting_parent")
 
 
 class Given(NamedTuple):
@@ -89,6 +95,18 @@ def is_off(variable: str = "UNSTALL") -> bool:
 def check_main_switch() -> None:
     if _word("UNSTALL") not in ("", *_ON, *_OFF):
         raise UnstallError(f"UNSTALL={_word('UNSTALL')} is not understood. Use UNSTALL=off, or unset it.")
+
+
+def unknown_variables() -> dict[str, str]:
+    """Each variable that is set and looks like ours, but that nothing reads, with the nearest real name."""
+    public = ["UNSTALL", *map(variable_name, _SETTINGS)]
+    known = {*public, *map(variable_name, _SET_BY_RUN)}
+    by_stem = {name.removeprefix("UNSTALL").lstrip("_"): name for name in public}  # the prefix makes all names alike
+    return {
+        name: by_stem[difflib.get_close_matches(name[len("UNSTALL") :].lstrip("_").upper(), by_stem, 1, 0)[0]]
+        for name in sorted(os.environ)
+        if name.upper().startswith("UNSTALL") and name not in known
+    }
 
 
 def _word(variable: str) -> str:

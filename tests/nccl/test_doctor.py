@@ -7,7 +7,7 @@ import fake_nccl
 from fake_nccl import OWN, command, doctor
 from unstall.doctor import checks, job_checks, job_config, nccl_release, net_plugin, watchdog_variables
 from unstall.errors import UnstallError
-from unstall.nccl import defects
+from unstall.nccl import defects, fabric
 from unstall.nccl.library import Nccl
 
 SAFE = {"trainer": {"max_steps": 5000, "num_nodes": 2}, "exp_manager": {"resume_if_exists": True}}
@@ -136,11 +136,7 @@ def test_a_net_plugin(tmp_path, monkeypatch, network, interfaces, nccl, settings
     for name, value in (settings | {"LD_LIBRARY_PATH": str(tmp_path / "hpcx")}).items():
         monkeypatch.setenv(name, value)
     fake_nccl.plugin(tmp_path / "hpcx", network, interfaces)
-    (tmp_path / "mlx5_0/ports/1").mkdir(parents=True)
-    (tmp_path / "mlx5_0/ports/1/state").write_text("4: ACTIVE\n" if port else "1: DOWN\n")
-    (tmp_path / "uverbs0").touch()
-    monkeypatch.setattr(net_plugin, "ADAPTERS", tmp_path)
-    monkeypatch.setattr(net_plugin, "DEVICE_FILES", tmp_path)
+    fake_nccl.adapter(tmp_path, monkeypatch, "4: ACTIVE" if port else "1: DOWN")
     finding, bypass = net_plugin.check(Nccl(Version(nccl), tmp_path / "libnccl.so.2"), may_bypass=True)
     assert (finding and finding.level, bypass) == expected
 
@@ -161,3 +157,42 @@ def test_the_launchers_unresolved_yaml_is_refused_with_what_to_give(tmp_path, te
 def test_a_config_may_define_one_of_the_launchers_keys_itself(tmp_path):
     (tmp_path / "job.yaml").write_text("data_dir: here\ntrainer: {max_steps: 5, note: '${data_dir}'}")
     assert job_config.read(tmp_path / "job.yaml")["trainer"]["max_steps"] == 5
+
+
+@pytest.mark.parametrize(
+    ("link_layer", "settings", "expected"),
+    [
+        ("InfiniBand", {}, True),
+        ("Ethernet", {"NCCL_NET": "IB"}, True),
+        ("Unknown", {}, False),
+        ("InfiniBand", {"NCCL_IB_DISABLE": "1"}, False),
+        ("InfiniBand", {"NCCL_NET": "Socket"}, False),
+    ],
+)
+def test_which_nodes_send_over_infiniband_or_roce(tmp_path, monkeypatch, link_layer, settings, expected):
+    fake_nccl.adapter(tmp_path, monkeypatch, link_layer=link_layer)
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    assert fabric.uses_infiniband() == expected
+
+
+@pytest.mark.parametrize(("machine", "release"), [("x86_64", "2.21.5"), ("aarch64", "2.23.4")])
+def test_the_pin_is_a_release_with_a_wheel_for_this_processor(monkeypatch, machine, release):
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    assert defects.recommended(Version("2.18.3")) == Version(release)
+
+
+@pytest.mark.parametrize(
+    ("torch", "is_snapshot", "prefixes"),
+    [("2.2.0", True, ["", "TORCH_"]), ("2.2.0", False, ["TORCH_"]), ("2.3.0", True, ["TORCH_"]), ("2.1.0", True, [""])],
+)
+def test_a_snapshot_that_may_predate_a_rename_gets_both_spellings(monkeypatch, torch, is_snapshot, prefixes):
+    monkeypatch.setattr("os.environ", {})
+    defaults = watchdog_variables.safe_defaults(Version(torch), is_snapshot)
+    assert [name for name in defaults if "ASYNC" in name] == [f"{p}NCCL_ASYNC_ERROR_HANDLING" for p in prefixes]
+    assert not list(watchdog_variables.findings(Version(torch), defaults, is_snapshot))
+
+
+def test_the_new_spelling_alone_may_not_reach_a_snapshot():
+    (finding,) = watchdog_variables.findings(Version("2.2.0"), {"TORCH_NCCL_DESYNC_DEBUG": "1"}, is_snapshot=True)
+    assert finding.fix == "export NCCL_DESYNC_DEBUG=1"

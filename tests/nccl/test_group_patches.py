@@ -13,8 +13,8 @@ from fake_nccl import BUILD, NEWER, OWN, python
 from loopback import free_port
 from ranks import join_world, launch, results
 from toys import Toy, fit
-from unstall.doctor import net_plugin
 from unstall.fixes.lightning import same_patches
+from unstall.nccl import fabric
 from unstall.nccl.library import Nccl
 
 MODE = "TORCH_NCCL_ASYNC_ERROR_HANDLING" if BUILD.version >= Version("2.2") else "NCCL_ASYNC_ERROR_HANDLING"
@@ -47,7 +47,7 @@ def test_the_flight_recorder_is_on_where_torch_has_one_and_the_user_has_not_chos
 
 
 def join_with_a_port(rank, environment, skip):
-    net_plugin.has_active_port = lambda: True
+    fabric.has_active_port = lambda: True
     return join(rank, environment, skip).get("NCCL_NET")
 
 

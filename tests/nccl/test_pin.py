@@ -3,13 +3,14 @@ import zipfile
 from dataclasses import replace
 
 import pytest
+from packaging.version import Version
 
 import fake_nccl
 from fake_nccl import BUILD, NEWER, OWN, PRINT_NCCL, command, doctor, python
 from torch_with_nccl import overlay
 from unstall.errors import UnstallError
 from unstall.nccl import install, pin
-from unstall.nccl.library import SONAME
+from unstall.nccl.library import SONAME, Nccl
 
 
 def test_a_wheel_replaces_a_defective_nccl_until_it_is_unpinned(tmp_path, plain_environment):
@@ -106,3 +107,21 @@ def test_the_stacks_own_nccl_needs_no_pin(tmp_path, plain_environment):
     result = python(plain_environment, "-m", "unstall.cli.nccl", "pin", "--into", tmp_path / "pin")
     assert "needs no pin" in result.stdout
     assert not (tmp_path / "pin").exists()
+
+
+@pytest.mark.parametrize(
+    ("network", "interfaces", "pinned", "is_refused"),
+    [
+        ("AWS Libfabric", [3, 4], "2.21.5", True),
+        ("AWS Libfabric", [4], "2.18.6", False),
+        ("AWS Libfabric", [4, 5], "2.21.5", False),
+        ("AWS Libfabric", [4, 5], "2.26.2", True),
+        ("IBext", [4], "2.21.5", False),
+    ],
+)
+def test_a_pin_never_costs_the_fabric_its_plugin(tmp_path, monkeypatch, network, interfaces, pinned, is_refused):
+    monkeypatch.setenv("NCCL_NET_PLUGIN", str(fake_nccl.plugin(tmp_path, network, interfaces)))
+    build = replace(BUILD)
+    vars(build)["own_nccl"] = Nccl(Version("2.18.3"), tmp_path / SONAME)
+    reason = pin.misfit(fake_nccl.libnccl(tmp_path, pinned), build)
+    assert "cannot load the net plugin" in reason if is_refused else reason is None

@@ -17,7 +17,7 @@ from unstall.train.corpus import Tokenizer, convert
 
 BIN = Path(sys.executable).parent
 SMALL = ["model.tensor_model_parallel_size=2", "trainer.max_steps=2", "trainer.val_check_interval=2"]
-ALL_APPLIED = "unstall: active: log_upload, "
+ALL_APPLIED = " patches; none skipped"
 
 
 def start(command, inherited=os.environ, **environment):

@@ -12,6 +12,7 @@ from unstall.nccl.library import Nccl
 
 def start_on_a_defective_nccl(rank, folder, nodes, environment):
     preflight.nccl_in_use = lambda build: Nccl(Version("2.18.3"), folder)
+    fake_nccl.adapter(folder.parent / "adapters")
     # The missing data stops a job that gets past the check.
     overrides = [f"trainer.num_nodes={nodes}", "unstall.sample_corpus=null", "model.data.data_prefix=[missing]"]
     run_script(rank, folder, overrides, environment, ())
@@ -23,6 +24,7 @@ def start_on_a_defective_nccl(rank, folder, nodes, environment):
         (2, {}, True, True),
         (1, {}, False, True),
         (2, {"UNSTALL_ALLOW_DEFECTIVE_NCCL": "1"}, False, True),
+        (2, {"NCCL_NET": "AWS Libfabric"}, False, True),
         (2, {"UNSTALL": "off"}, False, False),
     ],
 )

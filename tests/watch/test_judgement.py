@@ -8,10 +8,10 @@ from faulting import simulated
 from faulting.simulated import WAITS, WORKS, history, snapshot
 from unstall.diagnose.evidence import Frame
 from unstall.watch import record
+from unstall.watch.limits import Limits
 from unstall.watch.monitor import histories
 from unstall.watch.monitor.action import Action
 from unstall.watch.monitor.judgement import judge
-from unstall.watch.monitor.limits import Limits
 from unstall.watch.monitor.snapshot import History, call, pack, unpack
 from unstall.watch.record import Phase
 from unstall.watch.settings import WatchSettings

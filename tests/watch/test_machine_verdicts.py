@@ -7,9 +7,9 @@ import pytest
 from faulting.simulated import history, snapshot
 from unstall.diagnose import Report
 from unstall.diagnose.evidence_json import evidence_from_report
+from unstall.watch.limits import Limits
 from unstall.watch.monitor.action import Action
 from unstall.watch.monitor.judgement import judge
-from unstall.watch.monitor.limits import Limits
 from unstall.watch.monitor.snapshot import pack, unpack
 
 STUCK_AT = 5000

@@ -11,9 +11,9 @@ from unstall.diagnose.rules.live.states import State, state_of
 from unstall.frames.frame import Frame
 from unstall.frames.owner import recorded_path
 from unstall.watch import record
+from unstall.watch.limits import Limit, Limits
 from unstall.watch.monitor.action import Action, Situation, action_for
 from unstall.watch.monitor.judgement import judge
-from unstall.watch.monitor.limits import Limit, Limits
 from unstall.watch.record import Error, Leaving, Phase
 from unstall.watch.settings import WatchSettings
 

@@ -21,7 +21,8 @@ def run(build: TorchBuild | None, nccl: Nccl | None, config: Config | None, may_
         setups = defects.setups_present(cuda_graphs=job_checks.uses_cuda_graphs(config or {}))
         found += [*nccl_release.findings(nccl.version, setups, nccl.static), net_plugin.check(nccl, may_bypass)[0]]
     if build:
-        found += [*watchdog_variables.findings(build.version, os.environ), *torch_defects(build.version, config or {})]
+        found += watchdog_variables.findings(build.version, os.environ, build.is_snapshot)
+        found += torch_defects(build.version, config or {})
     if config:
         found += job_checks.findings(config)
     return worst_first(found)

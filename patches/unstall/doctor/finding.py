@@ -12,7 +12,7 @@ from packaging.version import Version
 from unstall.messages import say
 from unstall.nccl.defects import Level
 
-_said: set["Finding"] = set()
+_said: set[tuple[str, str]] = set()  # by id and fix, which stay the same however a finding is worded
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class Finding:
         return "\n".join([f"{self.level} [{self.id}]: {self.what}", *details])
 
     def say_once(self) -> None:
-        if self not in _said:
-            _said.add(self)
+        if (self.id, self.fix) not in _said:
+            _said.add((self.id, self.fix))
             say(self.text())
 
 

@@ -31,6 +31,10 @@ def is_multi_node(config: Config) -> bool:
     return number(config, "trainer.num_nodes", 1) > 1
 
 
+def is_node_local(folder: str) -> bool:
+    return any(f"{folder}/".startswith(f"{root}/") for root in _NODE_LOCAL)
+
+
 def uses_cuda_graphs(config: Config) -> bool:
     return any(get(config, f"model.{key}") for key in _GRAPH_KEYS)
 
@@ -61,7 +65,7 @@ def _hangs(config: Config) -> Iterator[Finding]:
         shared.append(f"{data}.index_mapping_dir")
     for key in shared if is_multi_node(config) else ():
         folder = str(get(config, key, ""))
-        if any(f"{folder}/".startswith(f"{root}/") for root in _NODE_LOCAL):
+        if is_node_local(folder):
             what = f"{key} is {folder}, which is usually local to each node."
             when = "When one node looks for a file that another wrote: some ranks fail, and the rest wait."
             yield Finding("node_local_folder", "warning", what, when, f"++{key}=SHARED_FOLDER")

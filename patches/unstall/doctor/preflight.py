@@ -8,14 +8,14 @@ from unstall.doctor.finding import is_first_on_node, pin_command
 from unstall.doctor.job_checks import Config
 from unstall.engine import engine
 from unstall.errors import UnstallError
-from unstall.nccl import defects, pin
+from unstall.nccl import defects, fabric, pin
 from unstall.nccl.torch_build import TorchBuild, nccl_in_use
 
 OVERRIDE = "UNSTALL_ALLOW_DEFECTIVE_NCCL"
 
 
 def check_job(config: Config) -> None:
-    """Print what is worse than a note, and refuse a multi-node job on a defective NCCL."""
+    """Print what is worse than a note, and refuse a multi-node job on an NCCL whose defect can strike it."""
     build = TorchBuild.find()
     if settings.is_off() or build is None:
         return
@@ -28,6 +28,8 @@ def check_job(config: Config) -> None:
             finding.say_once()
 
     fatal = [finding for finding in findings if finding.level == "error" and finding.id in defects.CHECKED]
+    if not fabric.uses_infiniband():
+        fatal = [finding for finding in fatal if finding.id != defects.SEND_COUNTER.id]
     overridden = settings.is_on(OVERRIDE)
     if nccl and fatal and job_checks.is_multi_node(config) and not overridden:
         lines = [f"NCCL {nccl.version} can hang a multi-node job. {' '.join(finding.what for finding in fatal)}"]

@@ -37,26 +37,28 @@ _NUMBERS = ("_SIZE", "_SEC", "_MILSEC", "_ERROR_HANDLING")
 _RECORDER_ENTRIES = "2000"  # torch's own default from 2.11
 
 
-def safe_defaults(torch: Version) -> dict[str, str]:
+def safe_defaults(torch: Version, is_snapshot: bool = False) -> dict[str, str]:
     """What to add to this process's environment. A setting that the user made, under any spelling, is left alone."""
     mine = {name: value for name, value in os.environ.items() if not _comes_from_torchrun(name)}
 
     def is_set(setting: str) -> bool:
         return any(name in mine for name in _RENAMED[setting])
 
-    defaults = {}
+    defaults: dict[str, str] = {}
     if not is_set("async") and not _is_on("blocking", torch, mine):
         # 1 first aborts the communicators, which can itself hang. 3 just ends the process.
-        defaults[_spelling("async", torch)] = "3" if torch >= Version("2.1") else "1"
+        defaults |= dict.fromkeys(_spellings("async", torch, is_snapshot), "3" if torch >= Version("2.1") else "1")
     if torch >= Version("2.2") and not is_set("recorder"):
-        defaults[_spelling("recorder", torch)] = _RECORDER_ENTRIES
+        defaults |= dict.fromkeys(_spellings("recorder", torch, is_snapshot), _RECORDER_ENTRIES)
     # The dump polls rank 0's store, also while ranks leave, so it is left off where the exit is already fragile.
     if torch >= Version("2.6") and "TORCH_NCCL_DUMP_ON_TIMEOUT" not in mine:
         defaults["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "1"
     return defaults
 
 
-def findings(torch: Version, environment: Mapping[str, str]) -> Iterator[Finding]:
+def findings(torch: Version, environment: Mapping[str, str], is_snapshot: bool = False) -> Iterator[Finding]:
+    if is_snapshot:
+        yield from _maybe_unread(torch, environment)
     for name, value in sorted(environment.items()):
         if finding := _misnamed(name, value, torch, environment) or _bad_value(name, value, torch):
             yield finding
@@ -123,8 +125,20 @@ def _bad_value(name: str, value: str, torch: Version) -> Finding | None:
     return Finding("bad_variable", "warning", what, when, f"unset {name}", SOURCE)
 
 
-def _spelling(setting: str, torch: Version) -> str:
-    return [name for name in _RENAMED[setting] if _FIRST_READ[name] <= torch][-1]
+def _spellings(setting: str, torch: Version, is_snapshot: bool) -> list[str]:
+    """The newest alone, since torch warns of an old one. A snapshot may predate its release's rename, and gets both."""
+    names = [name for name in _RENAMED[setting] if _FIRST_READ[name] <= torch]
+    return names[-2:] if is_snapshot and _FIRST_READ[names[-1]].release == torch.release[:2] else names[-1:]
+
+
+def _maybe_unread(torch: Version, environment: Mapping[str, str]) -> Iterator[Finding]:
+    for setting in _RENAMED:
+        if _in_effect(setting, torch, environment)[0]:
+            *older, newest = _spellings(setting, torch, is_snapshot=True)
+            if older and older[0] not in environment:
+                what = f"This torch is a snapshot from before {torch}, and may not yet read {newest}."
+                fix = f"export {older[0]}={environment[newest]}"
+                yield Finding("unread_variable", "warning", what, "If so, the setting has no effect.", fix, SOURCE)
 
 
 def _in_effect(setting: str, torch: Version, environment: Mapping[str, str]) -> tuple[str, str]:

@@ -40,7 +40,15 @@ from unstall.fixes.nemo import (
     whole_resume,
     whole_saves,
 )
-from unstall.fixes.torch import foreign_context, graph_capture, idle_pin, net_plugin, orderly_exit, watchdog_defaults
+from unstall.fixes.torch import (
+    foreign_context,
+    graph_capture,
+    idle_pin,
+    nccl_warning,
+    net_plugin,
+    orderly_exit,
+    watchdog_defaults,
+)
 
 PATCHES = (
     log_upload.PATCH,
@@ -78,6 +86,7 @@ PATCHES = (
     same_keys.PATCH,
     same_patches.PATCH,
     idle_pin.PATCH,
+    nccl_warning.PATCH,
     net_plugin.PATCH,
     watchdog_defaults.PATCH,
     group_timeouts.PATCH,

@@ -1,7 +1,8 @@
 """The known defects of NCCL's releases: the one reader of defects.json. Imports no torch.
 
 `unstall doctor` warns of the table's `defects`. Its `rarer_defects` are named only after a hang. Its `torch_wheels`
-give the NCCL that PyPI's Linux wheels of torch bring: containers bring their own. Its `pins` are releases to move to.
+give the NCCL that PyPI's Linux wheels of torch bring: containers bring their own. Its `pins` are releases to move to,
+with another for a processor that has no wheel of one.
 """
 
 import json
@@ -57,7 +58,6 @@ def _rarity(defect: Defect) -> int:
 
 
 _TABLE = json.loads(Path(__file__).with_suffix(".json").read_bytes())
-_PINS = [(Version(row["from"]), Version(row["pin"])) for row in _TABLE["pins"]]
 
 CHECKED = {row["id"]: Defect(**row) for row in _TABLE["defects"]}
 """Those that the doctor warns of, by id."""
@@ -85,13 +85,17 @@ def version_in(settings: dict[str, str]) -> str | None:
     return settings.get("nccl") or _TABLE["torch_wheels"].get(".".join(settings.get("torch", "").split(".")[:2]))
 
 
+def _pins() -> list[tuple[Version, Version]]:
+    return [(Version(row["from"]), Version(row.get(platform.machine(), row["pin"]))) for row in _TABLE["pins"]]
+
+
 def recommended(current: Version | None) -> Version:
     """The release to move to. It may be no newer than `current`, which then needs no pin."""
-    return max(pin for start, pin in _PINS if start <= (current or Version("0")))
+    return max(pin for start, pin in _pins() if start <= (current or Version("0")))
 
 
 def first_pin_without(defect: Defect) -> Version:
-    return min(pin for _, pin in _PINS if pin >= Version(defect.fixed))
+    return min(pin for _, pin in _pins() if pin >= Version(defect.fixed))
 
 
 def setups_present(cuda_graphs: bool = False) -> set[str]:

@@ -6,13 +6,15 @@ from pathlib import Path
 
 from unstall import settings
 from unstall.errors import UnstallError
-from unstall.nccl import library
-from unstall.nccl.library import SONAME
+from unstall.nccl import library, plugin
+from unstall.nccl.library import SONAME, Nccl
 from unstall.nccl.torch_build import TorchBuild, nccl_in_use
 
 VARIABLE = settings.variable_name("nccl")
 PRELOADED = "LD_PRELOAD names another libnccl"
 TOO_LATE = "torch, or another user of NCCL, was imported first"
+
+_loaded: Path | None = None
 
 
 def default_folder() -> Path:
@@ -68,16 +70,29 @@ def misfit(path: Path, build: TorchBuild) -> str | None:
     if missing := sorted(build.nccl_symbols() - candidate.exports()):
         more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
         return f"NCCL {version} lacks {', '.join(missing[:5])}{more}, which torch {build.version} needs"
+    if build.own_nccl and (lost := plugin.lost_by_upgrade(build.own_nccl, version)):
+        return (
+            f"NCCL {version} cannot load the net plugin {lost.path}, whose newest interface is v{lost.interface}, and "
+            "would fall back to a slower network. Install a newer plugin, or pin an older release"
+        )
     return None
 
 
 def load() -> None:
     """Call it before torch is imported. It does nothing if that is too late; `why_not_in_force` then says so."""
+    global _loaded
     path = chosen()
     if path and named():
         os.environ[VARIABLE] = str(path)  # a relative one would be lost when Hydra changes the folder
     if path and library.loaded() is None and (build := TorchBuild.find()) and not misfit(path, build):
         library.load(path)
+    if path and (in_use := library.loaded()) and in_use.path == path:
+        _loaded = path
+
+
+def is_loaded(nccl: Nccl) -> bool:
+    """Whether that library is the pin. It reads no file, so it cannot fail in mid-job."""
+    return nccl.path == _loaded
 
 
 def why_not_in_force(build: TorchBuild) -> str | None:

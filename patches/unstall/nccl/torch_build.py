@@ -24,6 +24,8 @@ class TorchBuild:
     version: Version
     """Without its suffix: NVIDIA's containers carry builds such as 2.1.0a0+29c30b1."""
     cuda: str | None
+    is_snapshot: bool = False
+    """Built before that release, as NVIDIA's are, so it may lack what the release added."""
 
     @classmethod
     def find(cls) -> "TorchBuild | None":
@@ -35,7 +37,8 @@ class TorchBuild:
             return None
         values = dict(re.findall(r"^(__version__|cuda)\b[^=\n]*= *(.+)$", file.read_text(), re.MULTILINE))
         version = Version(ast.literal_eval(values["__version__"]))
-        return cls(file.parent, Version(version.base_version), ast.literal_eval(values.get("cuda", "None")))
+        cuda = ast.literal_eval(values.get("cuda", "None"))
+        return cls(file.parent, Version(version.base_version), cuda, version.is_prerelease)
 
     @property
     def cuda_major(self) -> int:

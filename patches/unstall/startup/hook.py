@@ -35,6 +35,10 @@ def arm() -> None:
         _trigger.armed = True
 
 
+def is_armed() -> bool:
+    return _trigger in sys.meta_path
+
+
 def _activate() -> None:
     try:
         if sys.version_info < (3, 10):  # noqa: UP036 (PYTHONPATH reaches every Python in the job)

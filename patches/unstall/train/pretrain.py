@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,10 @@ from unstall.doctor import job_config, preflight
 from unstall.errors import UnstallError
 from unstall.messages import say
 from unstall.nccl.variables import show_warnings
-from unstall.train import config_checks, install
+from unstall.train import config_checks, install, settings
 from unstall.train.corpus import write_sample_corpus
 
 BAD_INPUT_EXIT_CODE = 2
-_WATCHDOG = ("stall_after", "report_after", "exit_after", "on_stall", "report_dir", "limits", "give_up_after")
-_SETTINGS = {"skip", "vote_lag", "run_ahead", "sample_corpus", "timeout_minutes", "checkpoint_minutes", *_WATCHDOG}
 
 
 def main() -> None:
@@ -53,19 +50,15 @@ def _train(config: Any) -> None:
 
     job_config.refuse_launchers_source(OmegaConf.to_container(config), "this config")  # type: ignore[arg-type]
     with open_dict(config):  # NeMo pickles the whole config into each checkpoint, which must hold nothing of ours
-        settings = config.pop("unstall", None) or {}
-    for key in set(settings) - _SETTINGS:
-        raise UnstallError(f"unstall.{key} is not a setting. The settings are: {', '.join(sorted(_SETTINGS))}.")
-    watchdog: dict[str, Any] = {key: settings.get(key) for key in _WATCHDOG}
-    watchdog["report_dir"] = watchdog["report_dir"] or _report_dir(config.get("exp_manager") or {})
-    lags = {key: settings.get(key, 1) for key in ("vote_lag", "run_ahead")}
-    apply_settings("key", skip=settings.get("skip") or (), **lags, **watchdog)
-    timeout, checkpoint_interval = _minutes(settings, "timeout_minutes"), _minutes(settings, "checkpoint_minutes")
+        section = config.pop("unstall", None) or {}
+    settings.check_keys(section)
+    watchdog = settings.for_the_watchdog(section, config.get("exp_manager") or {})
+    apply_settings("key", **settings.for_the_patches(section), **watchdog)
     config_checks.check_shape(config)
     preflight.check_job(job_config.plain(config))
     config_checks.check_devices(config)
-    if settings.get("sample_corpus"):
-        write_sample_corpus(Path(settings["sample_corpus"]))
+    if section.get("sample_corpus"):
+        write_sample_corpus(Path(section["sample_corpus"]))
     config_checks.check_files(config)
     install.require_megatron()
     install.build_helpers_for_this_python()
@@ -79,28 +72,13 @@ def _train(config: Any) -> None:
 
     logging.info("Configuration:\n%s", OmegaConf.to_yaml(config))
     trainer = MegatronTrainerBuilder(config).create_trainer()
-    if timeout:
+    if timeout := settings.minutes(section, "timeout_minutes"):
         trainer.strategy._timeout = timeout  # NeMo's builder takes none
     exp_manager(trainer, config.exp_manager)
-    if checkpoint_interval:
+    if checkpoint_interval := settings.minutes(section, "checkpoint_minutes"):
         periodic_checkpoint.attach(trainer, checkpoint_interval)
     model = MegatronGPTModel(config.model, trainer)
     trainer.fit(model)
-
-
-def _report_dir(exp_manager: Any) -> str | None:
-    """Not NeMo's log folder, whose name can hold a time that differs between ranks and attempts."""
-    folder = str(exp_manager.get("explicit_log_dir") or exp_manager.get("exp_dir") or "nemo_experiments")
-    return None if "://" in folder else os.path.join(folder, "unstall_reports")
-
-
-def _minutes(settings: Any, key: str) -> timedelta | None:
-    minutes = settings.get(key)
-    if minutes is None:
-        return None
-    if isinstance(minutes, bool) or not isinstance(minutes, int | float) or not 0 < minutes < 1e6:
-        raise UnstallError(f"unstall.{key} is {minutes!r}. It must be a number of minutes above 0.")
-    return timedelta(minutes=minutes)
 
 
 def _with_absolute_config_path(arguments: list[str]) -> list[str]:

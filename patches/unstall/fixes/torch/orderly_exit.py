@@ -31,7 +31,7 @@ _groups: "weakref.WeakKeyDictionary[Any, timedelta]" = weakref.WeakKeyDictionary
 _given_up = False
 
 
-def _limit() -> float:
+def teardown_limit() -> float:
     text = os.environ.get(LIMIT_VARIABLE, "").strip() or "60"
     with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
@@ -43,7 +43,7 @@ def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     made = original(*args, **kwargs)
     if is_nccl(args, kwargs) and isinstance(made[0], torch.distributed.ProcessGroup):
         if not _groups:
-            _limit()  # a mistake in it should show now, and not after the run
+            teardown_limit()  # a mistake in it should show now, and not after the run
             atexit.unregister(_at_exit)
             atexit.register(_at_exit)
         _groups[made[0]] = kwargs.get("timeout") or torch.distributed.constants.default_pg_timeout
@@ -125,7 +125,7 @@ def _run_bounded(teardown: Callable[[], None]) -> str | None:
     else:
         _wait(thread, everyone_is_leaving)
     if thread.is_alive():
-        return f"did not finish in {_limit():g} s, and was left behind"
+        return f"did not finish in {teardown_limit():g} s, and was left behind"
     return f"failed ({(str(errors[0]).strip() or repr(errors[0])).splitlines()[0]})" if errors else None
 
 
@@ -135,7 +135,7 @@ def _wait(thread: threading.Thread, everyone_is_leaving: Callable[[], bool]) -> 
     thread.join(1)
     while thread.is_alive() and time.monotonic() < deadline and not everyone_is_leaving():
         thread.join(1)
-    thread.join(_limit())
+    thread.join(teardown_limit())
 
 
 def _announce_leaving() -> Callable[[], bool]:

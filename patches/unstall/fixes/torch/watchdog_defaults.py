@@ -18,7 +18,8 @@ from unstall.fixes.torch import NEW_GROUP, SOURCE, TORCH, is_nccl
 
 def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if is_nccl(args, kwargs):
-        os.environ.update(safe_defaults(Version(Version(loaded_version("torch")).base_version)))
+        version = Version(loaded_version("torch"))
+        os.environ.update(safe_defaults(Version(version.base_version), version.is_prerelease))
     return original(*args, **kwargs)
 
 

@@ -79,6 +79,10 @@ class Recorder:
     def is_watched(self) -> bool:
         return self.fields[record.LEAVING] != Leaving.UNWATCHED
 
+    @property
+    def report_dir(self) -> str:
+        return self._about["settings"]["report_dir"]
+
     def describe(self, **facts: Any) -> None:
         if changed := {name: value for name, value in facts.items() if self._about.get(name) != value}:
             self._about |= changed

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
-from unstall.watch.monitor.limits import Limit
+from unstall.watch.limits import Limit
 
 
 class Action(IntEnum):

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from unstall.diagnose import Report
 from unstall.diagnose.evidence import Condition, Sign
+from unstall.watch.limits import Limit, Limits
 from unstall.watch.monitor.action import Action, Situation, action_for
 from unstall.watch.monitor.failures import PROOF_SECONDS, was_interrupted
 from unstall.watch.monitor.limited_phase import is_in_a_collective, is_working, limited_phase, phases_of
-from unstall.watch.monitor.limits import Limit, Limits
 from unstall.watch.monitor.live_evidence import SeenRank, evidence_from
 from unstall.watch.monitor.snapshot import Snapshot
 from unstall.watch.record import Phase

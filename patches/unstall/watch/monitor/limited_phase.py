@@ -6,7 +6,7 @@ from unstall.diagnose import evidence as model
 from unstall.diagnose.evidence import Condition
 from unstall.frames.activity import Doing
 from unstall.watch import record
-from unstall.watch.monitor.limits import Limits
+from unstall.watch.limits import Limits
 from unstall.watch.monitor.live_evidence import SeenRank
 from unstall.watch.record import Phase
 

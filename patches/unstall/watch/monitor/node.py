@@ -9,11 +9,11 @@ from typing import Any
 
 from unstall.watch import record
 from unstall.watch.inside.responder import PRINT_ERROR
+from unstall.watch.limits import Limits
 from unstall.watch.machine.infiniband import Ports
 from unstall.watch.machine.nvml import Gpus
 from unstall.watch.machine.probe import Probe
 from unstall.watch.monitor import processes
-from unstall.watch.monitor.limits import Limits
 from unstall.watch.monitor.processes import Identity
 from unstall.watch.monitor.rank import Rank
 from unstall.watch.monitor.snapshot import Snapshot
