@@ -106,12 +106,26 @@ def caught(error, prefix=""):
     return prefixed(f'Traceback (most recent call last):\n  File "a.py", line 1, in load\n    f()\n{error}\n', prefix)
 
 
+def nccl_error(last):
+    general = "ncclSystemError: System call (e.g. socket, malloc) or external library call failed or device error."
+    raised = traceback("torch.distributed.DistBackendError: NCCL error in: a.hpp:275", "[rank1]: ", C10D)
+    return raised + prefixed(f"{general}\nLast error:\n{last}\n", "[rank1]: ")
+
+
+COMPLAINT = "ERROR - Training failed: CUDA out of memory. Tried to allocate 2 GiB\n"
+RESET = "ConnectionResetError: [Errno 104] Connection reset by peer"
 STAMP = "2025-02-03 10:30:00 INFO model built\n"
 WANDB = traceback("ImportError: x").replace("/job/train.py", "/home/me/.local/bin/wandb")
 INTERRUPTED = functools.partial(traceback, "KeyboardInterrupt", "[rank1]: ")
 NO_STORE = "torch.distributed.DistStoreError: Timed out after 9 seconds waiting for clients. 3/4 clients joined."
 ENDINGS = {
     "ended_by_scheduler": {
+        "the scheduler's summary": (steps(0, 5) + "State: TIMEOUT (exit code 0)\n", []),
+        "an older Slurm": (steps(0, 5) + "slurmstepd: *** JOB 7 CANCELLED AT 2025-02-03T18:00:09 ***\n", []),
+        "the shell reports SIGTERM": (steps(0, 5) + "a.sh: line 5: 12 Terminated    python train.py\n", []),
+        "SIGTERM reaches a rank first": (steps(0, 5) + torchrun_report(0, -15, [1]), []),
+        "a task ends before the notice": (steps(0, 5) + "srun: error: n1: task 1: Terminated\n" + cancelled(), []),
+        "a check with python -c": (traceback("ImportError: x").replace("/job/train.py", "<string>") + cancelled(), []),
         "a cancellation": (timed_steps(58, 59) + cancelled(why="") + "srun: error: n1: task 2: Killed\n", []),
         "torchrun hears of it first": (timed_steps(58, 59) + DEATH_SIGNAL + cancelled(), []),
         "in another time zone": (timed_steps(58, 59) + cancelled("23:00:09"), []),
@@ -137,6 +151,12 @@ ENDINGS = {
         ),
     },
     "launch_failure": {
+        "no such command": ("slurm_script: line 20: torchrun: command not found\n", []),
+        "the launcher itself raises": (traceback("ValueError: x", "", "torch/distributed/run.py", "run"), []),
+        "an import fails before the ranks meet": (traceback("ImportError: x") + torchrun_report(1), []),
+        "gloo cannot connect": (traceback("RuntimeError: Gloo connectFullMesh", "", C10D, "init_process_group"), []),
+        "NCCL cannot pin memory": (nccl_error("Call to ibv_reg_mr failed") + torchrun_report(1), []),
+        "the script says goodbye": (traceback(NO_STORE) + "filler\n" * 60 + "Training completed!\n", []),
         "too few joined": (traceback(NO_STORE), []),
         "the store never answers": (traceback("RuntimeError: Socket Timeout", "", C10D, "init_process_group"), []),
         "the port is taken": (
@@ -149,6 +169,14 @@ ENDINGS = {
         "after a run that finished": (FINISHED + "usage: a.py [-h]\na.py: error: unrecognized arguments: -x\n", []),
     },
     "rank_crashed_first": {
+        "an import fails after the ranks met": (traceback("ImportError: x", "[rank1]: "), [1]),
+        "a download loses its connection": (traceback(RESET, "[rank1]: "), [1]),
+        "the script says goodbye after a kill": (steps(0, 5) + torchrun_report(2, -9) + "Training completed!\n", [2]),
+        "or after a logger's farewell": (traceback("KeyError: 1") + "wandb: x\n" * 20 + "Training completed!\n", []),
+        "the script prints a status": (steps(0, 5) + "Training finished with exit code 1\n", []),
+        "the scheduler's summary": (steps(0, 5) + "Job finished\nState: FAILED (exit code 1)\n", []),
+        "a complaint is the last line": (steps(0, 5) + COMPLAINT, []),
+        "PALS": ("n1: rank 5 died from signal 11 and dumped core\nn1: rank 4 died from signal 15\n", [5]),
         "then the time limit": (start(4) + steps(0, 5) + traceback("KeyError: 1", "[rank1]: ") + cancelled(), [1]),
         "then srun cancels the step": ("srun: error: n1: task 2: Segmentation fault\n" + cancelled(why=""), [2]),
         "the others then miss it at the store": (traceback("KeyError: 1", "[rank3]: ") + traceback(NO_STORE), [3]),
@@ -189,6 +217,10 @@ ENDINGS = {
         ),
     },
     "checkpoint_stall": {
+        "in the last save": (
+            steps(0, 5) + FINISHED + "Saving model checkpoint to /a\n" + timeouts([1, 2, 3]) + ABORT,
+            [0],
+        ),
         "silent in a save": (timed_steps(1, 2) + "saving checkpoint to /a\n" + cancelled("22:30:00"), []),
     },
     "device_stall_cause_unknown": {
@@ -197,6 +229,7 @@ ENDINGS = {
         "dumps, then a cancellation": (py_spy(SELF_LOG, BARRIER) + cancelled(why=""), []),
     },
     "healthy": {
+        "a monitor is ended": (FINISHED + "a.sh: line 9: 12 Terminated    nvidia-smi -l 5\n", []),
         "a second launch finishes": (BANNER + traceback("KeyError: 1", "[rank1]: ") + BANNER + FINISHED, []),
         "DeepSpeed's processes exit": (steps(0, 5) + "[launch.py:351:main] Process 59 exits successfully.\n", []),
         "an error before the ranks met": (traceback("KeyError: 1") + JOINED + "Job ended, exit code 0\n", []),
@@ -207,6 +240,7 @@ ENDINGS = {
         "a clean-up routine fails": (FINISHED + caught("OSError: busy").replace("load", "_run_finalizers"), []),
     },
     "insufficient_evidence": {
+        "a complaint that the job outlived": (COMPLAINT + steps(0, 2), []),
         "silent for hours": (timed_steps(1, 2, 3) + cancelled("22:30:00"), []),
         "a bar that stopped early": (STAMP + bar(1, "00:01") + bar(20, "00:20") + cancelled(), []),
         "a bar that never moved": (bar(0, "00:00") + cancelled(), []),
@@ -261,7 +295,32 @@ SIGNS = {
     "missing_package": "ModuleNotFoundError: No module named 'apex'",
     "unused_parameters": "RuntimeError: Expected to have finished reduction in the prior iteration",
     "slow_preprocessing": "Map:  17%| | 612/3600 [29:58<2:26:20, 340.29 examples/s]",
-    "time_limit": cancelled(),
+    "tasks_not_started": "srun: error: Task launch for StepId=7.0 failed on node n2: Communication connection failure",
+    "no_network_plugin": "NCCL WARN Error: network IB not found.",
+    "locked_memory": "Call to ibv_reg_mr failed with error Cannot allocate memory",
+    "no_peer_access": "Cuda failure 217 'peer access is not supported between these two devices'",
+    "driver_unfit_for_nccl": "nvmlInit_v2() failed: Driver/library version mismatch",
+    "unreachable_peer": "socketStartConnect: Connect to 192.0.2.4<4242> failed : Software caused connection abort",
+    "kv_cache": "ValueError: 16 GiB KV cache is needed, which is larger than the available KV cache memory",
+    "gpu_unavailable": "RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable",
+    "models_differ": "RuntimeError: DDP expects same model across all ranks, but Rank 1 has 10 params",
+    "sizes_do_not_divide": "AssertionError: 2 is not divisible by 4",
+    "loss_diverged": "Exception: Current loss scale already at minimum - cannot decrease scale anymore.",
+    "checkpoint_does_not_fit": "RuntimeError: Error(s) in loading state_dict for Net:",
+    "weights_only": "_pickle.UnpicklingError: Weights only load failed.",
+    "extension_not_built": "RuntimeError: Error building extension 'fused_adam'",
+    "no_login": "huggingface_hub.errors.GatedRepoError: 401 Client Error.",
+    "no_download": "OSError: We couldn't connect to 'https://hub.example' to load this file",
+    "open_files": "OSError: [Errno 24] Too many open files",
+    "storage_failed": "OSError: [Errno 116] Stale file handle",
+    "wrong_path": "FileNotFoundError: [Errno 2] No such file or directory: 'a.json'",
+    "native_crash": "ended by SIGSEGV",
+    "worker_died": "RuntimeError: DataLoader worker (pid(s) 77) exited unexpectedly",
+    "launcher_failed": "the launcher raised ValueError: Unsupported nproc_per_node value: ",
+    "first_collective": timeout(0, sequence=1),
+    "peer_went_first": "RuntimeError: [gloo] Connection closed by peer [192.0.2.1]:5",
+    "time_limit_with_no_step": "The job was ended by its time limit. The input shows no training step, so it cannot",
+    "time_limit": "The job was ended by its time limit while it was still moving.",
     "silent_until_the_limit": "The job hung: it had been silent for 5 h 2 min when it was ended by its time limit.",
     "hangup": "Received Signals.SIGHUP death signal, shutting down workers",
     "lost_node": "srun: error: Node failure on cn2",
@@ -299,6 +358,28 @@ def test_an_error_local_to_nccl_does_not_send_the_user_to_the_switches():
     advice = " ".join(report_on(traceback("RuntimeError: NCCL error: unhandled cuda error", "[rank1]: ")).advice)
     assert "own host" in advice
     assert "ibstat" not in advice
+
+
+def test_nccls_last_error_decides_the_advice():
+    assert "192.0.2.4" in report_on(nccl_error(SIGNS["unreachable_peer"])).advice[0]
+
+
+@pytest.mark.parametrize("prefix", ["", "[rank1]: "])
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_cause_is_found_at_either_end_of_a_chain(prefix, order):
+    first, last = [traceback(error, prefix) for error in ("KeyError: 1", SIGNS["full_disk"])][::order]
+    link = prefixed("\nDuring handling of the above exception, another exception occurred:\n\n", prefix)
+    assert "quota" in report_on(first + link + last).advice[0]
+
+
+def test_a_kill_that_answers_an_error_is_not_taken_for_its_cause():
+    text = traceback("KeyError: 1", "[rank1]: ") + "a.sh: line 3: 4 Killed  python a.py\n"
+    assert "memory" not in " ".join(report_on(text).advice)
+
+
+def test_a_message_that_goes_on_in_the_next_line_stays_in_order():
+    text = traceback("RuntimeError: Error(s) in loading Net:") + "\tMissing key\n"
+    assert "RuntimeError: Error(s) in loading Net: Missing key" in report_on(text).verdict.summary
 
 
 @pytest.mark.parametrize("prefix", ["", "3: "])

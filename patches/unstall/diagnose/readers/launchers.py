@@ -1,9 +1,18 @@
-"""How torchrun, srun, mpirun, torch's spawn, DeepSpeed, Lightning, Ray and vLLM report the end of a process."""
+"""How launchers, Lightning, Ray, vLLM and the shell report the end of a process."""
 
 from unstall.diagnose.evidence import Sign
 from unstall.diagnose.readers.lines import Line, spaced
 from unstall.diagnose.readers.notebook import Notebook
 from unstall.diagnose.readers.prefixes import Speaker
+
+RUNS_A_JOB = r"(?:python[\d.]*|torchrun|accelerate|deepspeed|srun|mpirun)"
+
+
+def shell_reports(deaths: str) -> str:
+    """Return the pattern of a shell's report of such a death, unless that is of a monitor in the background."""
+    helper = r"nvidia-smi|tail|sleep|watch|while|tensorboard|\( while"
+    return rf"^(?:\S+: line \d+: \d+ )?(?:{deaths})(?: \(core| $|\s\s+(?!{helper})\S)"
+
 
 _SIGNALS = {
     "Illegal": 4,
@@ -31,7 +40,16 @@ _SPAWN = spaced(
 _SIGNAL_NAMES = {"SIGILL": 4, "SIGABRT": 6, "SIGBUS": 7, "SIGFPE": 8, "SIGKILL": 9, "SIGSEGV": 11}
 _DEEPSPEED = spaced(r"\] exits with return code = (-?\d{1,3})")
 _SUBPROCESS = spaced(r"CalledProcessError: Command .{0,3000} died with <Signals\.\w+: (\d{1,2})>")
-_OUT_OF_MEMORY = spaced(r"Detected \d+ oom[-_]kill event")
+_PALS = spaced(r"\brank (\d{1,7}) (?:died from signal (\d{1,2})|exited with code (\d{1,3}))")
+_OUT_OF_MEMORY = spaced(r"Detected \d+ oom[-_]kill event|^State: OUT_OF_MEMORY")
+# The shell, the batch script and the scheduler's summary say only that the command failed, whatever ended it.
+_COMMAND_FAILED = spaced(
+    shell_reports("Killed|Segmentation fault|Bus error|Aborted") + r"|^State: FAILED\b|^Exited with exit code [1-9]"
+    r"|CalledProcessError: Command .{0,100}python.{0,3000} non-zero exit"
+    r"|(?i:^\W{0,12}(?:job|training|script|python|run)\b[\w\s(,:-]{0,40}exit(?:ed with)?[\s_](?:code|status))"
+    r"[\s:=]{0,3}(?!130|143)[1-9]"
+)
+_MAY_HAVE_FAILED = ("xit", "Killed", "Segmentation", "Bus", "Aborted", "FAILED")
 _SUMMARY_HOST = spaced(r"^ host : ([\w.-]{1,64}) $")
 _VLLM = spaced(r"Worker proc VllmWorker-(\d{1,5}) died|VllmWorkerProcess pid (\d{1,9}) died, exit code: (-?\d{1,3})")
 _RAY_DEATH = spaced(r"The actor died unexpectedly|A worker died or was killed")
@@ -81,8 +99,17 @@ class LauncherReader:
             self._exit(Speaker(host=node.host, dump="a process that DeepSpeed does not name"), line, int(match[1]))
         elif "Signals." in text and (match := _SUBPROCESS.search(text)):
             self._exit(Speaker(host=node.host, dump="a process that its launcher does not name"), line, -int(match[1]))
-        elif "oom" in text and _OUT_OF_MEMORY.search(text):  # its prefix is that of the node's first task
+        elif ("died" in text or "exited" in text) and (match := _PALS.search(text)):
+            self._exit(Speaker(task=int(match[1])), line, -int(match[2]) if match[2] else int(match[3]))
+        elif ("oom" in text or "OUT_OF" in text) and _OUT_OF_MEMORY.search(text):
+            # Its prefix is that of the node's first task.
             self._notes.job_event(Sign.ERROR, self._notes.source(line), "SIGKILL from the out-of-memory killer")
+        elif any(map(text.__contains__, _MAY_HAVE_FAILED)) and _COMMAND_FAILED.search(text):
+            self._command_failed(line)
+
+    def _command_failed(self, line: Line) -> None:
+        if not self._notes.shows_trouble():
+            self._notes.event(line.speaker, Sign.ERROR, self._notes.source(line), line.text.strip())
 
     def _died(self, speaker: Speaker, line: Line, who: str) -> None:
         self._notes.event(speaker, Sign.ERROR, self._notes.source(line), f"{who} died with no Python error")

@@ -1,10 +1,12 @@
 """One-line messages from NCCL, gloo, the store and the training frameworks, by what they mean."""
 
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
 from unstall.diagnose.causes import LOCAL_TO_NCCL
 from unstall.diagnose.evidence import Event, Sign
+from unstall.diagnose.readers.launchers import RUNS_A_JOB
 from unstall.diagnose.readers.lines import Line, spaced
 from unstall.diagnose.readers.notebook import Notebook
 from unstall.diagnose.readers.prefixes import NOBODY, Speaker
@@ -42,7 +44,7 @@ _CLEAN_EXIT = spaced(
     r"(?i)(?:job|training)\b.{0,60}exit(?:ed with)? (?:code|status)[\s:=]{0,3}0\b|exits successfully"
     r"|(?:job|script|run|training|tuning|evaluation|experiments?) (?:has )?(?:finished|completed|ended|done)\b"
     r"|^successfully completed\.|^end time:|wandb: find logs at|\*{5} (?:eval|test|predict) (?:metrics|results)"
-    r"|training time:? \d+:\d\d:\d\d"
+    r"|training time:? \d+:\d\d:\d\d|^state: completed\b"
 )
 _MAY_BE_AN_END = re.compile(r"exit|finished|completed|ended|done|time|logs|\*\*\*")
 _JOINED = spaced(r"All distributed processes registered|to perform barrier as|Init COMPLETE|is connected to \d+ peer")
@@ -51,7 +53,13 @@ _QUALIFIED = re.compile(
     r"(?i)\b(?:once|after|when|until|before|if|never|not|will|should|but|however|my|our|we|hangs?|stuck|echo)\b|\?"
     r"|(?<!NeMo )\b(?-i:I) [a-z]|\b(?:epoch|fold|trial|stage|phase|round)[\s:#]{0,2}\d|\d ?% (?:of )?training"
 )
-_NEARBY_LINES = 5
+_NEARBY_LINES = 50  # such as a logger's farewell, between a traceback and the batch script's next command
+# What a program says as it gives up, or as it skips a batch.
+_COMPLAINS = spaced(
+    r"(?i)(?:error|fail\w*|exception)\b.{0,80}(?:out of memory|no space left|quota exceeded)"
+    r"|loss is (?:nan|inf), stopping|ActorDiedError|RayActorError"
+)
+_MAY_COMPLAIN = re.compile(r"memory|space|quota|stopping|actor")
 _MESSAGES = [
     _Message(Sign.TIMED_OUT, ["time", "waiting", "barrier", "caught"], TIMED_OUT),
     _means(Sign.PEER_LOST, "peer", r"(?:gloo|NCCL WARN).{0,300}Connection (?:closed|reset) by (?:remote )?peer"),
@@ -81,20 +89,28 @@ _MESSAGES = [
         r"NCCL error.{0,200}unhandled (?:cuda|system) error",
     ),
     _means(Sign.TRANSFER_ERROR, "net/ib", r"NET/IB\w? : Got completion"),  # as torch quotes it, after "Last error:"
+    _means(Sign.TRANSFER_ERROR, "connect", r"^socket\w*Connect: Connect to"),
+    _means(Sign.ERROR, "thread:", r"block: \[[\d,]+\], thread: \[[\d,]+\] Assertion"),
+    _means(Sign.ERROR, "fault", r"^Memory access fault by GPU"),
     _means(Sign.ERROR, "cuda", r"(?:terminated with exception|what\(\)): CUDA error:(?! invalid device ordinal)"),
     _means(Sign.ERROR, "what()", r"what\(\): (?:std::bad_alloc|CUDA out of memory|CUDA driver error)"),
-    _Message(Sign.ERROR, ["duplicate", "memory", "fail", "interface", "address"], re.compile(LOCAL_TO_NCCL)),
+    _Message(Sign.ERROR, ["duplicate", "memory", "fail", "interface", "address", "found"], re.compile(LOCAL_TO_NCCL)),
     _means(
         Sign.ERROR,
         "error",
         r"^\S+(?: \w+)?: error: (?:unrecognized arguments|the following arguments|argument \S+:|ambiguous option)",
         r"error: (?:execve\(\):|Unable to create step|Unable to allocate resources|Exceeded job memory limit)",
+        r"error: (?:Task launch for \S+ failed|pyxis: (?:container start failed|couldn't start|failed to import))",
     ),
     _means(Sign.ERROR, "python", r"python[\d.]*: (?:can't open file|No module named)"),
-    _means(Sign.ERROR, "", r"^(?:There are not enough slots|TERM_MEMLIMIT|Could not override ')"),
-    # As a shell reports the death of a command.
-    _means(Sign.ERROR, "", r"^(?:\S+: line \d+: \d+ )?(?:Killed|Segmentation fault|Bus error)(?:\s\s| \(core| $)"),
-    _means(Sign.NO_RENDEZVOUS, "rendezvous", r"^[\w.]*Rendezvous(?:Timeout|Connection)Error\b"),
+    _means(Sign.ERROR, "found", rf"\b{RUNS_A_JOB}: (?:command )?not found"),
+    _means(
+        Sign.ERROR,
+        "",
+        r"^(?:There are not enough slots|TERM_MEMLIMIT|=>> PBS: job killed: v?mem|srun: fatal:)",
+        r"^(?:Could not override '|In '\S+': Could not find '|Error (?:in call to|locating) target ')",  # Hydra
+    ),
+    _means(Sign.NO_RENDEZVOUS, "rendezvous", r"^[\w.]*Rendezvous(?:Timeout|Connection|Closed)Error\b"),
     _means(
         Sign.NO_RENDEZVOUS,
         "socket|connect()|address",
@@ -187,6 +203,9 @@ def read_message(line: Line, notes: Notebook) -> None:
     text, lower = line.text, line.text.lower()
     if "what():" in text:  # an exception that ended a C++ thread
         notes.doubtful_error(line.speaker, notes.source(line), text.strip())
+    elif _MAY_COMPLAIN.search(lower) and _COMPLAINS.search(text):
+        notes.complaint(line.speaker, notes.source(line))
+    _read_nccls_explanation(line, notes)
     if ("COMPLETE" in text or "ed " in text or "barrier" in text) and _JOINED.search(text):
         notes.ranks_have_met(notes.source(line))
     if _MAY_BE_AN_END.search(lower) and _CLEAN_EXIT.search(text) and not _QUALIFIED.search(text):
@@ -209,10 +228,20 @@ def read_message(line: Line, notes: Notebook) -> None:
         notes.job.world_size = max(notes.job.world_size or 0, int(size[size.lastindex or 0])) or None
 
 
+def _read_nccls_explanation(line: Line, notes: Notebook) -> None:
+    """torch prints a general sentence, then "Last error:", and only then NCCL's own words for what failed."""
+    if line.text.startswith("Last error:"):
+        notes.nccl_explains_at = line.number + 1
+    elif line.number == notes.nccl_explains_at and (error := notes.first(line.speaker, Sign.TRANSFER_ERROR)):
+        quote = f"{error.source.text[:200]} Last error: {line.text.strip()[:200]}"
+        notes.replace(line.speaker, replace(error, source=error.source._replace(text=quote)))
+
+
 def _is_routine(line: Line, match: re.Match[str], sign: Sign, notes: Notebook) -> bool:
     text = line.text
-    if match.re is _SAYS_FINISHED:  # right after a failure, it is a batch script's next command
-        return notes.has_failed_since(line.number - _NEARBY_LINES) or bool(_QUALIFIED.search(text))
+    if match.re is _SAYS_FINISHED:  # after a failure, it is a batch script's next command
+        has_ended = notes.stands(Sign.EXITED, Sign.NO_RENDEZVOUS)
+        return has_ended or notes.has_failed_since(line.number - _NEARBY_LINES) or bool(_QUALIFIED.search(text))
     is_information = text.rfind("NCCL INFO", 0, match.end()) > text.rfind("NCCL WARN", 0, match.end())
     # The store warns of a timeout each time that it retries.
     return is_information or (sign is Sign.TIMED_OUT and bool(re.match(r"\s*\[W(?!.*WorkNCCL)", text)))

@@ -15,6 +15,7 @@ _MOST_SPEAKERS = 100_000
 _STEPS_THAT_SHOW_RECOVERY = 2  # one may be a progress bar's last redraw
 _LINES_THAT_SHOW_RECOVERY = 200
 _LAST_LINES = 40
+_LAST_WORDS = 4  # lines
 _COUNT = re.compile(r"(\d+)/(\d+) \[|(?:[Ss]tep|[Ii]ter(?:ation)?)[\s=:]+(\d+)")
 
 
@@ -27,6 +28,8 @@ class Notebook:
         self.steps_logged = 0
         self.last_line = 0
         self.may_be_caught: set[Speaker] = set()  # whose traceback does not reach out to the start of the program
+        self.nccl_explains_at = 0  # the line after torch's "Last error:"
+        self._complaint: tuple[Speaker, Event, int] | None = None
         self._last_step = ""
         self._count = 0
         self._in_new_work = False  # a count began after training's end, and has not reached its own
@@ -79,6 +82,11 @@ class Notebook:
         key = (speaker, Sign.ERROR, "")
         if not (key in self._events and self._stands(key)) and len(self._events) < 4 * _MOST_SPEAKERS:
             self.replace(speaker, Event(Sign.ERROR, source, detail[:_LONGEST_QUOTE], outlived=True))
+
+    def complaint(self, speaker: Speaker, source: Source) -> None:
+        """For an error that a program reports in its own words. It also counts if those are the log's last."""
+        self.doubtful_error(speaker, source, source.text)
+        self._complaint = (speaker, Event(Sign.ERROR, source, source.text), self.steps_logged)
 
     def ranks_have_met(self, source: Source) -> None:
         """No rank had died before this, so the errors so far that have no rank were other programs'."""
@@ -149,6 +157,11 @@ class Notebook:
     def close(self) -> None:
         if self._in_new_work:
             self.withdraw(Sign.FINISHED)
+        has_an_ending = self.shows_trouble() or any(map(self.awaits, (Sign.FINISHED, Sign.CANCELLED)))
+        if self._complaint and not has_an_ending:
+            speaker, complaint, steps = self._complaint
+            if steps == self.steps_logged and complaint.source.line > self.last_line - _LAST_WORDS:
+                self.replace(speaker, complaint)
         for speaker in () if self.awaits(Sign.TIMED_OUT) else self.may_be_caught:
             error = self.first(speaker, Sign.ERROR)
             if error and error.source.line < self.last_line - _LINES_THAT_SHOW_RECOVERY:

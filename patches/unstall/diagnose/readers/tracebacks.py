@@ -18,7 +18,7 @@ _RICH_EDGES = ("\u2502", "\u2570")
 # Processes that share a terminal write their markers and their exceptions' names over each other.
 _MARKERS = re.compile(r"[\^~]+")
 _REPEATED = re.compile(r"^([\w.]{1,80}?(?:Error|Exception))\1+|(?<=: )(?:: ?)+")
-_CHAINED = spaced(r"During handling of the above|The above exception was the direct")
+_CHAINED = spaced(r"During handling of the above|above exception was the direct|^Original (?:$|Trace)|last\): \(RANK")
 _LOGGED = re.compile(r"\b(?:ERROR|WARNING)\b")
 _EXCEPTION = re.compile(
     r"\s*((?:\w{1,60}\.){0,12}(?:[A-Z]\w{0,60})?(?:Error|Exception|Interrupt|Exit|StopIteration))(?::\s*(.*)|\s*$)"
@@ -27,6 +27,7 @@ _ANY_EXCEPTION = re.compile(r"((?:\w{1,60}\.){0,12}[A-Z]\w{0,60})(?::\s(.*)|$)")
 _HARMLESS = spaced(
     r"Exception ignored|--- Logging error|Exception in thread|Error in atexit|(?:[Ff]or example|e\.g\.):$"
 )
+_AFTER = ", which follows "
 _OUR_TITLE = spaced(r"unstall: rank (\d{1,7}) raised at step \d{1,12}:")
 _ENDED_FROM_OUTSIDE = spaced(
     r"KeyboardInterrupt|SignalException|SIGTERMException|SystemExit|killed by signal: (?:Terminated|Aborted|Hangup)"
@@ -36,7 +37,7 @@ _REPORTS_ANOTHER_PROCESS = spaced(
     r"|Rendezvous\w+Error|ActorDiedError|RayActorError|TrainingFailedError"
 )
 _FROM_COMMUNICATION = spaced(
-    r"Dist(?:Backend|Network|Store)Error|NCCL [Ee]rror|[Gg]loo|mismatch between|monitoredBarrier"
+    r"Dist(?:Backend|Network|Store)Error|NCCL [Ee]rror|[Gg]loo|mismatch between|monitoredBarrier|inconsistent 0 params"
 )
 # A rank that takes another collective's bytes for a pickle, or for its length, is a victim of a mismatch.
 _GARBLED = spaced(r"more than 1EB|UnpicklingError|EOFError|Storage size calculation overflowed|negative dimension")
@@ -44,7 +45,11 @@ _PASSES_OBJECTS = {"broadcast_object_list", "all_gather_object", "gather_object"
 _MEETS_THE_OTHERS = {"init_process_group", "next_rendezvous"}
 _OUTERMOST = {"<module>", "_run_module_as_main", "_bootstrap", "_wrap"}
 _MISUSE = spaced(r"not been initialized|doesn't have NCCL|[Tt]ensors must be|No backend type|group twice|no GPUs found")
-_FATAL_ALONE = spaced(r"CUDA (?:out of memory|error)|OutOfMemoryError|DataLoader (?:worker|timed out)|^SyntaxError")
+_FATAL_ALONE = spaced(
+    r"CUDA (?:out of memory|error)|OutOfMemoryError|DataLoader (?:worker|timed out)|^(?:Syntax|Indentation|Tab)Error"
+)
+# torch raises none of these: they come from a download, a logger or a data worker.
+_OF_PYTHONS_SOCKETS = re.compile(r"(?:BrokenPipe|Connection\w*|Protocol|ChunkedEncoding|SSL)Error$")
 
 
 @dataclass
@@ -57,6 +62,7 @@ class _Open:
     lines_since_frame: int = 0
     is_logged: bool = False  # a logger's message comes just before it
     is_boxed: bool = False  # Rich drew it
+    is_chained: bool = False  # it goes on with the error before it
 
 
 class TracebackReader:
@@ -65,6 +71,8 @@ class TracebackReader:
         self._open: dict[Speaker, _Open] = {}
         self._excused_at: dict[Speaker, int] = {}
         self._titled: dict[int, int] = {}  # the rank that we named for the traceback that starts at a line
+        self._chained_at: dict[Speaker, int] = {}
+        self._last_errors: dict[Speaker, Speaker] = {}  # by a line's prefix, whom its last error was put down to
         self._logged_at = -9
         self._last_was_harmless = False
         self._unfinished: tuple[Speaker, int] | None = None  # an error whose message may be on the next line
@@ -72,7 +80,10 @@ class TracebackReader:
     def read(self, line: Line) -> bool:
         """Returns whether the line is code that the traceback quotes, which must not be taken for a message."""
         text, speaker = line.text, line.speaker
-        if _HARMLESS.search(text) or (self._last_was_harmless and _CHAINED.search(text)):
+        is_link = ("above" in text or "Original" in text or "(RANK" in text) and _CHAINED.search(text)
+        if is_link:
+            self._chained_at[speaker] = line.number
+        if _HARMLESS.search(text) or (self._last_was_harmless and is_link):
             self._excused_at[speaker] = line.number
         if "unstall" in text and (title := _OUR_TITLE.search(text)):
             self._titled = {line.number + 1: int(title[1])}
@@ -82,6 +93,7 @@ class TracebackReader:
         if ("Traceback" in text and _HEADER.search(text)) or (frame and speaker not in self._open):
             harmless = line.number - self._excused_at.pop(speaker, -9) <= 2
             self._open[speaker] = _Open(self._notes.source(line), harmless, self._titled.get(line.number))
+            self._open[speaker].is_chained = line.number - self._chained_at.pop(speaker, -9) <= 2
             self._open[speaker].is_logged = line.number - self._logged_at <= 1
         elif _LOGGED.search(text):
             self._logged_at = line.number
@@ -116,7 +128,8 @@ class TracebackReader:
         if unfinished and not is_new and line.number == unfinished[1] + 1:
             error = self._notes.first(unfinished[0], Sign.ERROR)
             if error and error.source.line == unfinished[1]:
-                detail = error.detail.replace(":", f": {line.text.strip(' :')[:200]}", 1)
+                start = error.source.text[:300]
+                detail = error.detail.replace(start, f"{start} {line.text.strip().strip(' :')[:200]}", 1)
                 self._notes.replace(unfinished[0], Event(Sign.ERROR, error.source, detail))
 
     def _close(self, line: Line, traceback: _Open | None, name: str) -> None:
@@ -124,9 +137,15 @@ class TracebackReader:
         frames = tuple(reversed(traceback.frames)) if traceback else ()
         self._last_was_harmless = bool(traceback and traceback.harmless) or is_helper(frames)
         is_meeting = any(frame.function in _MEETS_THE_OTHERS for frame in frames) and "NCCL" not in text
-        if is_meeting and (TIMED_OUT.search(text) or "DistNetworkError" in name):
+        is_communication = any(pattern.search(text) for pattern in (TIMED_OUT, PEER_LOST, _FROM_COMMUNICATION))
+        if is_meeting and is_communication:
             notes.event(line.speaker, Sign.NO_RENDEZVOUS, notes.source(line))
-        if self._last_was_harmless or _REPORTS_ANOTHER_PROCESS.search(text) or is_launcher(frames):
+        if self._last_was_harmless or _REPORTS_ANOTHER_PROCESS.search(text):
+            return
+        if is_launcher(frames):
+            is_an_answer = is_communication or "CalledProcess" in name or _ENDED_FROM_OUTSIDE.search(text)
+            if not (is_an_answer or notes.steps_logged or notes.shows_trouble()):
+                notes.job_event(Sign.ERROR, notes.source(line), f"the launcher raised {text[:300]}")
             return
         speaker, source = line.speaker, notes.source(line)
         if traceback and traceback.rank is not None:
@@ -138,7 +157,7 @@ class TracebackReader:
             sign = Sign.PEER_LOST
         elif TIMED_OUT.search(text):
             sign = Sign.TIMED_OUT
-        elif PEER_LOST.search(text) or _FROM_COMMUNICATION.search(text) or _raised_by_a_collective(frames, text):
+        elif (is_communication and not _OF_PYTHONS_SOCKETS.search(name)) or _raised_by_a_collective(frames, text):
             sign = Sign.PEER_LOST
         elif _ENDED_FROM_OUTSIDE.search(text):
             sign = Sign.ENDED_BY_LAUNCHER
@@ -162,12 +181,19 @@ class TracebackReader:
         is_fatal = has_traceback or _FATAL_ALONE.search(text) or (notes.awaits(Sign.FINISHED) and "." in name)
         # An actor of Ray's logs what it catches. What it does not catch, the driver prints.
         is_caught = traceback and traceback.is_logged and speaker.rank is None and speaker.pid is not None
-        if not is_fatal or is_caught:
+        # A batch script checks its environment with `python -c`, and goes on.
+        is_a_check = bool(frames) and frames[0].file in ("<string>", "<stdin>") and speaker.rank is None
+        is_a_check = is_a_check and not any(frame.function == "spawn_main" for frame in frames)
+        if not is_fatal or is_caught or is_a_check:
             notes.doubtful_error(line.speaker, source, detail)
             return
-        known = notes.first(speaker, Sign.ERROR)
-        if known and frames and known.detail.startswith(f"{name}: Caught {name} in"):
-            notes.replace(speaker, Event(Sign.ERROR, source, detail))  # a data worker's own error follows its wrapper
+        earlier = self._last_errors.get(line.speaker) if traceback and traceback.is_chained else None
+        if earlier is not None and (known := notes.first(earlier, Sign.ERROR)):
+            # The cause may be named at either end of a chain, so the error keeps both.
+            speaker, root = earlier, known.detail.rpartition(_AFTER)[2]
+            notes.replace(speaker, Event(Sign.ERROR, source, f"{detail}{_AFTER}{root}"))
+            notes.may_be_caught.discard(speaker)
+        self._last_errors[line.speaker] = speaker
         notes.event(speaker, Sign.ERROR, source, detail)
         if frames and frames[0].function not in _OUTERMOST and speaker.rank is None:
             notes.may_be_caught.add(speaker)

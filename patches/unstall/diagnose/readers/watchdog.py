@@ -79,7 +79,7 @@ class WatchdogReader:
         joined = _JOINED.search(line.text) if TIMED_OUT.search(line.text) else None
         if joined and int(joined[1] or joined[4]) < int(joined[2] or joined[3]):
             self._notes.job_event(Sign.ABSENT, self._notes.source(line))
-            self._notes.job_event(Sign.NO_RENDEZVOUS, self._notes.source(line))
+            self._notes.event(NOBODY, Sign.NO_RENDEZVOUS, self._notes.source(line))
         if absent := _ABSENT.search(line.text):
             for rank in re.findall(r"\d+", absent[absent.lastindex or 0]):
                 self._notes.event(Speaker(group_rank=int(rank)), Sign.ABSENT, self._notes.source(line))

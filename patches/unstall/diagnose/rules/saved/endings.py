@@ -7,6 +7,7 @@ from unstall.frames.activity import Doing
 
 _KINDS = {kind.value for kind in Kind}
 _CONFIDENCES = {confidence.value for confidence in Confidence}
+_TERMINATED = (-15, 143)  # the scheduler's SIGTERM can reach a task before its notice reaches the log
 _LAST_WORDS = {
     Sign.BEGAN_CHECKPOINT: (Kind.CHECKPOINT_STALL, "saving a checkpoint"),
     Sign.BEGAN_INDEX_BUILD: (Kind.DATASET_INDEX_BUILD, "preparing data"),
@@ -87,7 +88,8 @@ def _never_stepped(case: Case) -> bool:
 
 def _trouble_came_first(case: Case) -> bool:
     evidence = case.evidence
-    events = [event for event in evidence.saw(*UPSETS) if not event.outlived] + list(evidence.saw(Sign.EXITED))
+    events = [event for event in evidence.saw(*UPSETS) if not event.outlived]
+    events += [event for event in evidence.saw(Sign.EXITED) if event.number not in _TERMINATED]
     if any(not case.after_the_end(event) for event in events + case.signatures("abort_failed")):
         return True
     return bool(case.dumped_by_a_tool) or any(process.pending() for process in case.processes)

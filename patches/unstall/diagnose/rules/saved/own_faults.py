@@ -29,7 +29,9 @@ def crashed_first(case: Case) -> Verdict | None:
     status = culprits[0][1].number
     how = errors[0][1].detail if errors else f"ended by {_FAULT_SIGNALS[status]}" if status < 0 else f"status {status}"
     cause = cause_in([how, sources[0].text], Kind.LAUNCH_FAILURE)
-    if cause and cause.stops_the_launch and not case.last_step:
+    # torch puts a rank's number before its errors only once the ranks have met.
+    has_formed = case.last_step or (cause and cause.may_come_later and (named or any(case.evidence.saw(Sign.JOINED))))
+    if cause and cause.stops_the_launch and not has_formed:
         return Verdict(Kind.LAUNCH_FAILURE, Confidence.HIGH, f"The job never formed: {how}", [], sources)
     suspects = list({id(process): process for process, _ in culprits}.values())
     if not named and not deaths:  # later tracebacks with no rank repeat the first, or follow from it
@@ -199,7 +201,7 @@ def _may_be_copying(case: Case, process: Process) -> bool:
 
 def _announced_and_not_done(case: Case, sign: Sign) -> tuple[list[Process], list[Source]]:
     begun = [event for event in case.evidence.saw(sign) if not event.outlived and case.before_any_timeout(event)]
-    if not begun or case.finished:
+    if not begun or case.finished_after(begun[0]) or (case.finished and not case.timeouts):
         return [], []
     speakers = [p for p in case.processes if p.rank is not None and any(not e.outlived for e in p.saw(sign))]
     if not speakers:  # NeMo and Megatron print these lines on rank 0, which also does the work

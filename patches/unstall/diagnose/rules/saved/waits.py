@@ -162,13 +162,16 @@ def healthy(case: Case) -> Verdict | None:
 
 
 def insufficient(case: Case) -> Verdict:
+    ends = [event.source for event in case.evidence.saw(Sign.NO_RENDEZVOUS, Sign.EXITED, Sign.ENDED_BY_LAUNCHER)]
     if case.stalled:
         summary = common.unexplained_wait(case.waiting, case.evidence.world_size)
     elif case.dumped:
         summary = "The stacks show no rank that waits for the GPU or for another rank."
+    elif ends:
+        summary = "The job was ended, and the input does not show what went wrong first."
     else:
         summary = (
             "The input shows neither a stall nor the end of training. A job that hangs silently leaves such a log."
         )
-    sources = case.wait_sources() or [event.source for event in case.evidence.saw(Sign.EXITED, Sign.ENDED_BY_LAUNCHER)]
+    sources = case.wait_sources() or ends
     return Verdict(Kind.INSUFFICIENT_EVIDENCE, Confidence.LOW, summary, [], sources[:3])
