@@ -120,6 +120,7 @@ INTERRUPTED = functools.partial(traceback, "KeyboardInterrupt", "[rank1]: ")
 NO_STORE = "torch.distributed.DistStoreError: Timed out after 9 seconds waiting for clients. 3/4 clients joined."
 ENDINGS = {
     "ended_by_scheduler": {
+        "an error that was caught just before": (caught("ImportError: x") + cancelled(), []),
         "the scheduler's summary": (steps(0, 5) + "State: TIMEOUT (exit code 0)\n", []),
         "an older Slurm": (steps(0, 5) + "slurmstepd: *** JOB 7 CANCELLED AT 2025-02-03T18:00:09 ***\n", []),
         "the shell reports SIGTERM": (steps(0, 5) + "a.sh: line 5: 12 Terminated    python train.py\n", []),
@@ -169,6 +170,10 @@ ENDINGS = {
         "after a run that finished": (FINISHED + "usage: a.py [-h]\na.py: error: unrecognized arguments: -x\n", []),
     },
     "rank_crashed_first": {
+        "a task exits before the timeouts": (
+            traceback("KeyError: 1") + "srun: error: n2: task 3: Exited with exit code 1\n" + timeouts([0, 1, 2]),
+            [3],
+        ),
         "an import fails after the ranks met": (traceback("ImportError: x", "[rank1]: "), [1]),
         "a download loses its connection": (traceback(RESET, "[rank1]: "), [1]),
         "the script says goodbye after a kill": (steps(0, 5) + torchrun_report(2, -9) + "Training completed!\n", [2]),
@@ -211,6 +216,7 @@ ENDINGS = {
         "vLLM's worker raises": (traceback("KeyError: 1", "(Worker_TP2 pid=9) "), [2]),
     },
     "missing_rank": {
+        "standard error alone": (BANNER + timeouts([1, 2, 3]) + torchrun_report(1, -6, [0, 2, 3]), [0]),
         "torchrun shows how many there are": (
             steps(0, 5) + timeouts(range(3)) + torchrun_report(0, -6, [1, 2, 3]),
             [3],
@@ -240,6 +246,10 @@ ENDINGS = {
         "a clean-up routine fails": (FINISHED + caught("OSError: busy").replace("load", "_run_finalizers"), []),
     },
     "insufficient_evidence": {
+        "one of two watchdogs is stuck": (
+            steps(0, 5) + "[rank0]: watchdog got stuck for 480 seconds\n" + torchrun_report(0, -6, [1]),
+            [],
+        ),
         "a complaint that the job outlived": (COMPLAINT + steps(0, 2), []),
         "silent for hours": (timed_steps(1, 2, 3) + cancelled("22:30:00"), []),
         "a bar that stopped early": (STAMP + bar(1, "00:01") + bar(20, "00:20") + cancelled(), []),
@@ -261,6 +271,19 @@ ROWS = [pytest.param(kind, *row, id=f"{kind}: {name}") for kind in ENDINGS for n
 @pytest.mark.parametrize(("kind", "text", "suspects"), ROWS)
 def test_verdict(kind, text, suspects):
     assert answer(text) == (kind, suspects)
+
+
+def test_a_silence_of_whole_hours_proves_neither_a_hang_nor_progress():
+    assert "Nothing hung" in report_on(timed_steps(58, 59) + cancelled()).verdict.summary
+    assert "does not say how long" in report_on(timed_steps(58, 59) + cancelled("23:00:09")).verdict.summary
+
+
+@pytest.mark.parametrize(
+    "step", ["Batch {}/90, Loss: 3.1", "Train: 3 [{}/90]  Loss: 3.1", '{{"step": {}, "loss": 3.1}}']
+)
+def test_steps_in_other_words_outlive_an_error(step):
+    text = traceback("KeyError: 1") + "".join(step.format(number) + "\n" for number in range(4))
+    assert answer(text + cancelled()) == ("ended_by_scheduler", [])
 
 
 def test_steps_in_one_file_and_the_time_limit_in_another():

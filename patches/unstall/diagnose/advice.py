@@ -89,8 +89,7 @@ _FOR_KIND = {
     Kind.NODE_FAILURE: ["Resume from the last checkpoint without that node, and tell the cluster's operators."],
     Kind.HEALTHY: [],
     Kind.INSUFFICIENT_EVIDENCE: [
-        "Give the whole output of every node, standard error included. A rank that times out alone may be a victim, "
-        "or the only one with the wrong size.",
+        "Give the whole output of every node, standard error included.",
         _COLLECT,
     ],
 }
@@ -162,6 +161,8 @@ def _for_the_kind(evidence: Evidence, verdict: Verdict) -> list[str]:
         advice = _WHEN_LIVE.get(kind, [text for text in advice if text not in (_FIND_THE_LINE, _COLLECT)])
     elif not _has_started(evidence):
         advice = [text for text in advice if text != _COLLECT]
+    if kind is Kind.INSUFFICIENT_EVIDENCE and not evidence.is_live and any(evidence.saw(Sign.TIMED_OUT)):
+        advice = [*advice, "A rank that times out alone may be a victim, or the only one with the wrong size."]
     if kind is Kind.NETWORK_OR_NCCL and not verdict.failures:
         advice = [*advice, _CHECK_THE_FABRIC]
     return advice + framework_advice(evidence, [kind.value, *verdict.failures])

@@ -198,7 +198,7 @@ CAUSES = (
         r"No available memory for the cache|larger than the (?:available KV cache|maximum number of tokens that can)",
         "The GPU has too little memory left for vLLM's KV cache. Lower max_model_len, raise gpu_memory_utilization, or "
         "spread the model over more GPUs.",
-        "https://docs.vllm.ai/en/latest/configuration/conserving_memory.html",
+        "https://github.com/vllm-project/vllm/issues/19407",
     ),
     Cause(
         "gpu_memory",

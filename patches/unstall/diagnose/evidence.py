@@ -189,8 +189,8 @@ class Evidence:
     world_size: int | None = None
     groups: dict[str, list[int]] = field(default_factory=dict)  # global ranks of the members, where known
     events: list[Event] = field(default_factory=list)  # those that belong to no known process
-    # nccl, torch, network, backend, model_parallel, launch_blocking, launcher, timeout_ms, longest_pause and
-    # uses_FRAMEWORK; from the watchdog also limited_phase and limits_set_by
+    # nccl, torch, network, backend, model_parallel, launch_blocking, launcher, timeout_ms, longest_pause,
+    # shows_the_launch and uses_FRAMEWORK; from the watchdog also limited_phase and limits_set_by
     settings: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # caveats about the input
     machines: list[Machine] = field(default_factory=list)  # only from the watchdog

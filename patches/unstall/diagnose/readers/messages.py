@@ -57,9 +57,9 @@ _NEARBY_LINES = 50  # such as a logger's farewell, between a traceback and the b
 # What a program says as it gives up, or as it skips a batch.
 _COMPLAINS = spaced(
     r"(?i)(?:error|fail\w*|exception)\b.{0,80}(?:out of memory|no space left|quota exceeded)"
-    r"|loss is (?:nan|inf), stopping|ActorDiedError|RayActorError"
+    r"|loss is (?:nan|inf), stopping|ActorDiedError|RayActorError|unexpected bus error"
 )
-_MAY_COMPLAIN = re.compile(r"memory|space|quota|stopping|actor")
+_MAY_COMPLAIN = re.compile(r"memory|space|quota|stopping|actor|bus e")
 _MESSAGES = [
     _Message(Sign.TIMED_OUT, ["time", "waiting", "barrier", "caught"], TIMED_OUT),
     _means(Sign.PEER_LOST, "peer", r"(?:gloo|NCCL WARN).{0,300}Connection (?:closed|reset) by (?:remote )?peer"),
@@ -147,9 +147,9 @@ _MESSAGES = [
     _means(Sign.BEGAN_CHECKPOINT, "ing", r"(?i)(?:saving|writing) (?:\w{1,12}\s){0,2}checkpoint|saving model to"),
     _means(
         Sign.FINISHED,
-        "train|finished",
+        "train|finished|exiting",
         r"Trainer\.fit`? stopped|after training is done|'train_runtime'|worker group successfully finished",
-        r"Signaling Trainer to stop",
+        r"Signaling Trainer to stop|\[exiting program (?:at iteration|after \d)",
     ),
     _Message(Sign.FINISHED, ["training"], _SAYS_FINISHED),
     _means(

@@ -162,9 +162,10 @@ class Notebook:
             speaker, complaint, steps = self._complaint
             if steps == self.steps_logged and complaint.source.line > self.last_line - _LAST_WORDS:
                 self.replace(speaker, complaint)
+        ran_until_ended = self.awaits(Sign.CANCELLED) and not self.awaits(Sign.EXITED)
         for speaker in () if self.awaits(Sign.TIMED_OUT) else self.may_be_caught:
             error = self.first(speaker, Sign.ERROR)
-            if error and error.source.line < self.last_line - _LINES_THAT_SHOW_RECOVERY:
+            if error and (ran_until_ended or error.source.line < self.last_line - _LINES_THAT_SHOW_RECOVERY):
                 self.replace(speaker, replace(error, outlived=True))
         clean_exit = self.first(NOBODY, Sign.CLEAN_EXIT)
         if clean_exit and clean_exit.source.line < self.last_line - _LAST_LINES:

@@ -93,6 +93,7 @@ class _Run:
         notes = self.notes
         if _starts_a_launcher(line):
             self._launchers.add(line.speaker)
+            notes.job.settings["shows_the_launch"] = "1"
         self._watchdog.read(line)
         self._launcher.read(line)
         read_ending(line, notes, self._progress)

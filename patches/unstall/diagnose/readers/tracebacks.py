@@ -195,7 +195,7 @@ class TracebackReader:
             notes.may_be_caught.discard(speaker)
         self._last_errors[line.speaker] = speaker
         notes.event(speaker, Sign.ERROR, source, detail)
-        if frames and frames[0].function not in _OUTERMOST and speaker.rank is None:
+        if not (frames and frames[0].function in _OUTERMOST) and speaker.rank is None:
             notes.may_be_caught.add(speaker)
         self._unfinished = (speaker, line.number) if text.endswith(":") else None
 

@@ -37,6 +37,7 @@ class Case:
         self.finished = next((event for event in evidence.saw(Sign.FINISHED) if not event.outlived), None)
         self.cancelled = next(evidence.saw(Sign.CANCELLED), None)
         self.last_step = max(evidence.saw(Sign.PROGRESSED), key=lambda event: event.number, default=None)
+        self.reaches_back = bool(self.last_step) or "shows_the_launch" in evidence.settings  # to before any trouble
         at_start = evidence.saw(Sign.AT_START, Sign.BAR_AT_ZERO)
         self.last_life = self.last_step or max(at_start, key=lambda event: event.number, default=None)
         self._ends = [event.source for event in evidence.events if event.sign is Sign.ENDED_BY_LAUNCHER]
@@ -86,9 +87,9 @@ class Case:
             return None
         seconds = self.cancelled.number - self.last_life.number
         # The scheduler and a container may be in different time zones, so whole hours prove nothing.
-        beyond_the_hour = (seconds + 60) % 3600 - 60
-        if beyond_the_hour <= min(self._longest_pause + 60, 1200):
-            return max(beyond_the_hour, 0) if abs(seconds) <= _WIDEST_TIME_ZONE else seconds
+        hours, rest = divmod(seconds + 60, 3600)
+        if rest - 60 <= min(self._longest_pause + 60, 1200) and abs(seconds) <= _WIDEST_TIME_ZONE:
+            return None if hours else max(seconds, 0)
         return seconds if seconds > 0 else None
 
     @property
@@ -126,8 +127,8 @@ class Case:
         """Ranks that report no timeout, in a log that is whole enough for that to mean something."""
         evidence = self.evidence
         reported = {rank for rank, process in self.by_rank.items() if self._timed_out(process)}
-        # In a log that reaches back to the steps, torchrun's report names every process that it started.
-        launched = evidence.settings.get("launched", "") if self.last_step else ""
+        # In a log that reaches back, torchrun's report names every process that it started.
+        launched = evidence.settings.get("launched", "") if self.reaches_back else ""
         size = evidence.world_size or max(max(self.by_rank, default=0) + 1, _number(launched))
         ended = any(evidence.saw(Sign.EXITED, Sign.ENDED_BY_LAUNCHER))
         if not reported or not self.timeouts or size - len(reported) > max(1, size // 4):
@@ -136,6 +137,8 @@ class Case:
             return []
         if any(process.rank is None and process.pending() for process in self.processes):
             return []
+        if self.signatures("watchdog_blocked") and not any(evidence.saw(Sign.TIMED_OUT)):
+            return []  # a rank whose watchdog is stuck need not be waiting for anybody
         quiet = [self.by_rank.get(rank) or Process(rank) for rank in range(size) if rank not in reported]
         if evidence.world_size is None:
             # Without the start of the log, only torchrun can show that it had just one rank left to end.

@@ -104,14 +104,15 @@ def _deaths(case: Case) -> list[tuple[Process, Event]]:
             told_to_stop = process.saw(Sign.ENDED_BY_LAUNCHER, Sign.STOP_SIGNAL)
             if told_to_stop or case.waits(process) or not case.before_any_timeout(event) or case.after_the_end(event):
                 continue
-            if event.number == _SIGABRT:  # in a log that reaches back to the steps, a timeout would show
-                is_own = (bool(case.last_step) or any(evidence.saw(Sign.ERROR))) and not any(
+            if event.number == _SIGABRT:  # in a log that reaches back, a timeout would show
+                is_own = (case.reaches_back or any(evidence.saw(Sign.ERROR))) and not any(
                     evidence.saw(*upsets, Sign.LINES_MISSING)
                 )
             elif event.number < 0:
                 is_own = event.number in _FAULT_SIGNALS and not (case.timeouts and _elsewhere(case, event))
             else:
-                is_own = not nameless_upset and not case.timeouts and event.number < 128 and not process.saw(*upsets)
+                is_in_order = not (case.timeouts and _elsewhere(case, event))
+                is_own = not nameless_upset and is_in_order and event.number < 128 and not process.saw(*upsets)
             if is_own:
                 found.append((process, event))
     return found
