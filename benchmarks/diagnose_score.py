@@ -2,9 +2,12 @@
 
 An answer has `kind` and `suspect_ranks`. It may add other acceptable `kinds` and `suspect_ranks_also`, words that must
 or must not appear (`advice_mentions`, `advice_avoids`, `summary_mentions`), and `most_processes`.
+
+A log that diagnose_real_logs.json lists needs no such file: its answer is found there, by the log's checksum.
 """
 
 import argparse
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -12,6 +15,7 @@ from typing import Any
 from unstall import UnstallError
 from unstall.diagnose import Kind, Report, gather
 
+_REAL_LOGS = Path(__file__).with_name("diagnose_real_logs.json")
 _NO_FAULT = {Kind.HEALTHY.value, Kind.ENDED_BY_SCHEDULER.value}
 
 
@@ -36,11 +40,20 @@ def mistakes(report: Report, expected: dict[str, Any]) -> list[str]:
     return found
 
 
+def label_of(log: Path) -> dict[str, Any] | None:
+    if (beside := log.with_suffix(".expected.json")).exists():
+        return json.loads(beside.read_bytes())
+    checksum = hashlib.sha256(log.read_bytes()).hexdigest()
+    listed = json.loads(_REAL_LOGS.read_bytes())["logs"]
+    return next((entry["label"] for entry in listed if entry["sha256"] == checksum), None)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     logs = sorted(parser.parse_args().folder.glob("*.log"))
-    unlabelled = [log.name for log in logs if not log.with_suffix(".expected.json").exists()]
+    labels = {log: label for log in logs if (label := label_of(log))}
+    unlabelled = [log.name for log in logs if log not in labels]
     if unlabelled or not logs:
         parser.error(f"no .expected.json for {', '.join(unlabelled)}" if logs else "the folder has no .log file")
     right = harmful = 0
@@ -51,7 +64,7 @@ def main() -> None:
         except UnstallError as error:
             print(f"| {log.stem} | | | refused: {error} |")
             continue
-        found = mistakes(report, json.loads(log.with_suffix(".expected.json").read_bytes()))
+        found = mistakes(report, labels[log])
         right += not found
         harmful += any(mistake.startswith("HARMFUL") for mistake in found)
         print(f"| {log.stem} | {report.verdict.kind.value} | {report.suspect_ranks} | {'; '.join(found) or 'right'} |")
