@@ -34,8 +34,8 @@ FLUSH_SECONDS_ON_EXCEPTION = 10.0
 _EPOCH_LOOP = ".loops.training_epoch_loop:_TrainingEpochLoop"
 # What Lightning's bar and monitors read from a logger in every step. No write changes these.
 _CONSTANTS = frozenset(("name", "version", "group_separator"))
-# By thread and the epoch loop's id. Not a ContextVar, which would break the graph of compiled code that reads the step.
-_steps_being_written: dict[tuple[int, int], int] = {}
+# By thread and epoch loop. Not a ContextVar, which would break the graph of compiled code that reads the step.
+_steps_being_written: dict[tuple[int, Any], int] = {}
 
 
 class _Backlog:
@@ -60,7 +60,7 @@ class _Backlog:
         step = self._epoch_loop.global_step
 
         def write_at_its_step() -> None:
-            key = threading.get_ident(), id(self._epoch_loop)
+            key = threading.get_ident(), self._epoch_loop
             _steps_being_written[key] = step
             try:
                 write()
@@ -143,7 +143,7 @@ def _global_step(original: Callable[..., int], epoch_loop: Any) -> int:
     """A logger that asks the trainer for the step gets that of the write."""
     if not _steps_being_written:
         return original(epoch_loop)
-    return _steps_being_written.get((threading.get_ident(), id(epoch_loop)), original(epoch_loop))
+    return _steps_being_written.get((threading.get_ident(), epoch_loop), original(epoch_loop))
 
 
 def _call_callback_hooks(original: Callable[..., None], trainer: Any, hook_name: str, *args: Any, **named: Any) -> None:
