@@ -112,6 +112,12 @@ def nccl_error(last):
     return raised + prefixed(f"{general}\nLast error:\n{last}\n", "[rank1]: ")
 
 
+def left(*ranks):
+    return "".join(f"[rank{rank}]: destroy_process_group() was not called before program exit\n" for rank in ranks)
+
+
+NOT_FOUND = "slurm_script: line 4: python: command not found\n"
+DEEPSPEED = "[launch.py:163:main] dist_world_size=3\n{}['python', '--local_rank=2'] exits with return code = -6\n"
 COMPLAINT = "ERROR - Training failed: CUDA out of memory. Tried to allocate 2 GiB\n"
 RESET = "ConnectionResetError: [Errno 104] Connection reset by peer"
 STAMP = "2025-02-03 10:30:00 INFO model built\n"
@@ -120,6 +126,8 @@ INTERRUPTED = functools.partial(traceback, "KeyboardInterrupt", "[rank1]: ")
 NO_STORE = "torch.distributed.DistStoreError: Timed out after 9 seconds waiting for clients. 3/4 clients joined."
 ENDINGS = {
     "ended_by_scheduler": {
+        "a command that was not found": (NOT_FOUND + cancelled(), []),
+        "every rank left an earlier step": (left(0, 1) + cancelled(), []),
         "an error that was caught just before": (caught("ImportError: x") + cancelled(), []),
         "the scheduler's summary": (steps(0, 5) + "State: TIMEOUT (exit code 0)\n", []),
         "an older Slurm": (steps(0, 5) + "slurmstepd: *** JOB 7 CANCELLED AT 2025-02-03T18:00:09 ***\n", []),
@@ -152,6 +160,8 @@ ENDINGS = {
         ),
     },
     "launch_failure": {
+        "too few joined, after a signal": ("Terminated\n" + traceback(NO_STORE), []),
+        "a long report follows": (NOT_FOUND + "filler\n" * 60 + torchrun_report(0, 2), []),
         "no such command": ("slurm_script: line 20: torchrun: command not found\n", []),
         "the launcher itself raises": (traceback("ValueError: x", "", "torch/distributed/run.py", "run"), []),
         "an import fails before the ranks meet": (traceback("ImportError: x") + torchrun_report(1), []),
@@ -170,6 +180,14 @@ ENDINGS = {
         "after a run that finished": (FINISHED + "usage: a.py [-h]\na.py: error: unrecognized arguments: -x\n", []),
     },
     "rank_crashed_first": {
+        "its error comes out after the timeouts": (
+            BANNER + timeout(1) + traceback("KeyError: 1", "[rank0]: ") + torchrun_report(1, -6, [0]),
+            [0],
+        ),
+        "a nameless error, one silent rank": (
+            DEEPSPEED.format(traceback("KeyError: 1") + timeouts([1, 2])),
+            [0],
+        ),
         "a task exits before the timeouts": (
             traceback("KeyError: 1") + "srun: error: n2: task 3: Exited with exit code 1\n" + timeouts([0, 1, 2]),
             [3],
@@ -216,6 +234,8 @@ ENDINGS = {
         "vLLM's worker raises": (traceback("KeyError: 1", "(Worker_TP2 pid=9) "), [2]),
     },
     "missing_rank": {
+        "DeepSpeed shows how many there are": (DEEPSPEED.format(timeouts([1, 2])), [0]),
+        "after a command that was not found": (NOT_FOUND + "filler\n" * 60 + DEEPSPEED.format(timeouts([1, 2])), [0]),
         "standard error alone": (BANNER + timeouts([1, 2, 3]) + torchrun_report(1, -6, [0, 2, 3]), [0]),
         "torchrun shows how many there are": (
             steps(0, 5) + timeouts(range(3)) + torchrun_report(0, -6, [1, 2, 3]),
@@ -235,6 +255,8 @@ ENDINGS = {
         "dumps, then a cancellation": (py_spy(SELF_LOG, BARRIER) + cancelled(why=""), []),
     },
     "healthy": {
+        "rank 0 exits with no error": (steps(0, 5) + left(1, 0), []),
+        "a stack that ends in a warning": (traceback("/job/model.py:77: UserWarning: x") + "Host: n1\n" + left(0), []),
         "a monitor is ended": (FINISHED + "a.sh: line 9: 12 Terminated    nvidia-smi -l 5\n", []),
         "a second launch finishes": (BANNER + traceback("KeyError: 1", "[rank1]: ") + BANNER + FINISHED, []),
         "DeepSpeed's processes exit": (steps(0, 5) + "[launch.py:351:main] Process 59 exits successfully.\n", []),
@@ -246,6 +268,9 @@ ENDINGS = {
         "a clean-up routine fails": (FINISHED + caught("OSError: busy").replace("load", "_run_finalizers"), []),
     },
     "insufficient_evidence": {
+        "only rank 0 stays until the limit": (steps(0, 5) + left(1, 2) + cancelled(), []),
+        "an earlier command's ranks exit": (left(0, 1) + "filler\n" * 60, []),
+        "only rank 1 is seen to exit": (steps(0, 5) + left(1), []),
         "one of two watchdogs is stuck": (
             steps(0, 5) + "[rank0]: watchdog got stuck for 480 seconds\n" + torchrun_report(0, -6, [1]),
             [],
@@ -345,6 +370,7 @@ SIGNS = {
     "time_limit_with_no_step": "The job was ended by its time limit. The input shows no training step, so it cannot",
     "time_limit": "The job was ended by its time limit while it was still moving.",
     "silent_until_the_limit": "The job hung: it had been silent for 5 h 2 min when it was ended by its time limit.",
+    "left_behind": "The time limit came after ranks 1-3 had exited, and rank 0 had not.",
     "hangup": "Received Signals.SIGHUP death signal, shutting down workers",
     "lost_node": "srun: error: Node failure on cn2",
 }
@@ -393,6 +419,22 @@ def test_the_cause_is_found_at_either_end_of_a_chain(prefix, order):
     first, last = [traceback(error, prefix) for error in ("KeyError: 1", SIGNS["full_disk"])][::order]
     link = prefixed("\nDuring handling of the above exception, another exception occurred:\n\n", prefix)
     assert "quota" in report_on(first + link + last).advice[0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Rank 1, CUDA out of memory. Tried to allocate 2 GiB\n" + torchrun_report(1),
+        traceback("ray.exceptions.ActorUnavailableError: x") + "A worker died or was killed. Worker PID: 9\n",
+    ],
+)
+def test_memory_is_named_where_no_traceback_shows_it(text):
+    assert "memory" in report_on(text).advice[0]
+
+
+def test_a_broadcast_that_never_arrives_points_at_the_transport():
+    text = timeout(0, 3, "BROADCAST", group=1) + timeout(1, 2, "BROADCAST", group=1)
+    assert "nccl-tests" in report_on(text).advice[0]
 
 
 def test_a_kill_that_answers_an_error_is_not_taken_for_its_cause():

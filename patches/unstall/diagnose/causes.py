@@ -180,7 +180,7 @@ CAUSES = (
         "host_memory",
         r"SIGKILL|signal: Killed|\bKilled\b|oom[-_]kill|Out Of Memory$|running low on memory|\bMemoryError|bad_alloc"
         r"|can(?:'t|not) allocate memory|Cannot allocate memory|memory limit|TERM_MEMLIMIT|died with no Python error"
-        r"|ActorDiedError|job killed: v?mem|(?:code|status)\W+137\b",
+        r"|Actor(?:Died|Unavailable)Error|job killed: v?mem|(?:code|status)\W+137\b",
         "The usual cause is that the node ran out of host memory: see dmesg or sacct. Ask for more (--mem), or use "
         "less: fewer data workers, less offloading, and no full copy of the data or the checkpoint in each rank.",
         "https://docs.kernel.org/admin-guide/mm/concepts.html#oom-killer",
@@ -257,8 +257,8 @@ CAUSES = (
     ),
     Cause(
         "broken_checkpoint",
-        r"PytorchStreamReader failed|while deserializing header|pickle data was truncated"
-        r"|Ran out of input at \S*serialization",
+        r"PytorchStreamReader failed|while deserializing header"
+        r"|(?:pickle data was truncated|Ran out of input) at \S*serialization",
         "The checkpoint is cut short, as after a full disk or a kill during the save. Check the free space, and resume "
         "from the checkpoint before it, or fetch the file again.",
         "https://github.com/pytorch/pytorch/blob/main/caffe2/serialize/inline_container.cc",
@@ -390,12 +390,12 @@ CAUSES = (
     ),
     Cause(
         "first_collective",
-        r"WorkNCCL\(SeqNum=1, ",
-        "This is the first collective of its group, so these GPUs may never have reached each other. Run nccl-tests on "
+        r"WorkNCCL\(SeqNum=[12], ",
+        "This is a first collective of its group, so these GPUs may never have reached each other. Run nccl-tests on "
         "them. Within a node, try NCCL_P2P_DISABLE=1, and check ACS and the IOMMU. Across nodes, check "
         "NCCL_SOCKET_IFNAME and the firewall. NCCL_DEBUG=INFO shows the path that NCCL chose.",
         _NCCL,
-        kinds=(Kind.DEVICE_STALL_CAUSE_UNKNOWN,),
+        kinds=(Kind.DEVICE_STALL_CAUSE_UNKNOWN, Kind.SEQUENCE_MISMATCH),
     ),
     Cause(
         "peer_went_first",
@@ -434,6 +434,14 @@ CAUSES = (
         r"^The job .{0,80}ended by its time limit",
         "A longer time limit will not help a job that hangs. Run it with `unstall run`, which reports a stall as it "
         "happens, with every rank's stack.",
+        _SBATCH,
+        kinds=(Kind.INSUFFICIENT_EVIDENCE,),
+    ),
+    Cause(
+        "left_behind",
+        r"^The time limit came after",
+        "If rank 0 needs the others, more time will not help: give every rank the same work, and end with a barrier. "
+        "If it works alone, ask for a longer time limit.",
         _SBATCH,
         kinds=(Kind.INSUFFICIENT_EVIDENCE,),
     ),

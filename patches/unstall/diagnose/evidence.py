@@ -64,6 +64,7 @@ class Sign(str, Enum):
     AT_START = "at_start"  # the last sign of life in a log with no step; `number` is its time, or 0
     BAR_AT_ZERO = "bar_at_zero"  # the same, where that sign is a progress bar that never moved
     CLEAN_EXIT = "clean_exit"  # the log's last lines are those of a program that ran to its end
+    LEFT = "left"  # torch warns, as the process exits, that its group was not destroyed
     CANCELLED = "cancelled"  # the job was ended from outside; `detail` says by what, and `number` when, or is 0
     NODE_LOST = "node_lost"
     NO_RENDEZVOUS = "no_rendezvous"  # a rank or a launcher gave up on meeting the others

@@ -44,9 +44,9 @@ _CLEAN_EXIT = spaced(
     r"(?i)(?:job|training)\b.{0,60}exit(?:ed with)? (?:code|status)[\s:=]{0,3}0\b|exits successfully"
     r"|(?:job|script|run|training|tuning|evaluation|experiments?) (?:has )?(?:finished|completed|ended|done)\b"
     r"|^successfully completed\.|^end time:|wandb: find logs at|\*{5} (?:eval|test|predict) (?:metrics|results)"
-    r"|training time:? \d+:\d\d:\d\d|^state: completed\b"
+    r"|training time:? \d+:\d\d:\d\d|^state: completed\b|application shutdown complete"
 )
-_MAY_BE_AN_END = re.compile(r"exit|finished|completed|ended|done|time|logs|\*\*\*")
+_MAY_BE_AN_END = re.compile(r"exit|finished|complete|ended|done|time|logs|\*\*\*")
 _JOINED = spaced(r"All distributed processes registered|to perform barrier as|Init COMPLETE|is connected to \d+ peer")
 # A person's sentence about the end of training, or a program's about a part of it, does not report that end.
 _QUALIFIED = re.compile(
@@ -57,8 +57,10 @@ _NEARBY_LINES = 50  # such as a logger's farewell, between a traceback and the b
 # What a program says as it gives up, or as it skips a batch.
 _COMPLAINS = spaced(
     r"(?i)(?:error|fail\w*|exception)\b.{0,80}(?:out of memory|no space left|quota exceeded)"
-    r"|loss is (?:nan|inf), stopping|ActorDiedError|RayActorError|unexpected bus error"
+    r"|loss is (?:nan|inf), stopping|Actor(?:Died|Unavailable)?Error|unexpected bus error"
+    r"|out of memory\. Tried to allocate"
 )
+_CANNOT_START = spaced(rf"\b{RUNS_A_JOB}: (?:(?:command )?not found|can't open file|No module named)")
 _MAY_COMPLAIN = re.compile(r"memory|space|quota|stopping|actor|bus e")
 _MESSAGES = [
     _Message(Sign.TIMED_OUT, ["time", "waiting", "barrier", "caught"], TIMED_OUT),
@@ -102,8 +104,6 @@ _MESSAGES = [
         r"error: (?:execve\(\):|Unable to create step|Unable to allocate resources|Exceeded job memory limit)",
         r"error: (?:Task launch for \S+ failed|pyxis: (?:container start failed|couldn't start|failed to import))",
     ),
-    _means(Sign.ERROR, "python", r"python[\d.]*: (?:can't open file|No module named)"),
-    _means(Sign.ERROR, "found", rf"\b{RUNS_A_JOB}: (?:command )?not found"),
     _means(
         Sign.ERROR,
         "",
@@ -117,6 +117,7 @@ _MESSAGES = [
         r"(?:Error: |^\[E.{0,60})The client socket has (?:timed out after|failed to connect to any)",
         r"Error: The server socket has failed to listen|Error: connect\(\) timed out|Error: Address already in use",
     ),
+    _means(Sign.LEFT, "destroy", r"was not called before program exit|process group has NOT been destroyed"),
     _means(Sign.ERROR, "fatal", r"Fatal Python error: (?:Segmentation fault|Bus error|Illegal|Floating)"),
     _means(Sign.ERROR, "signal", r"Caught signal (?:11|7|4) \(|Signal: (?:Segmentation fault|Bus error)"),
     _means(
@@ -183,7 +184,7 @@ _SETTINGS = {
 _NCCL_PACKAGE = re.compile(r"nccl(?:-cu\d\d)?[\s=]{1,40}(2\.\d{1,3}\.\d{1,3})")
 _START = spaced(r"GLOBAL_RANK: (\d{1,7}), MEMBER: \d{1,7}/(\d{1,7})")
 _WORLD_SIZE = spaced(
-    r"(?i)(?<![a-z_-])world[\s_]?size[\s:=.]{1,60}(\d{1,7})\b|Starting with (\d{1,7}) processes"
+    r"(?i)(?<![a-z_-])(?:dist_)?world[\s_]?size[\s:=.]{1,60}(\d{1,7})\b|Starting with (\d{1,7}) processes"
     r"|nranks (\d{1,7}) .{0,200}Init COMPLETE"
 )
 _OWN_RANK = re.compile(r"\[(?:[Rr]ank|RANK)[ :=]{1,2}(\d{1,7})\]")
@@ -205,6 +206,8 @@ def read_message(line: Line, notes: Notebook) -> None:
         notes.doubtful_error(line.speaker, notes.source(line), text.strip())
     elif _MAY_COMPLAIN.search(lower) and _COMPLAINS.search(text):
         notes.complaint(line.speaker, notes.source(line))
+    elif ("found" in text or "python" in text) and _CANNOT_START.search(text):
+        notes.command_error(notes.source(line))
     _read_nccls_explanation(line, notes)
     if ("COMPLETE" in text or "ed " in text or "barrier" in text) and _JOINED.search(text):
         notes.ranks_have_met(notes.source(line))

@@ -16,6 +16,7 @@ _STEPS_THAT_SHOW_RECOVERY = 2  # one may be a progress bar's last redraw
 _LINES_THAT_SHOW_RECOVERY = 200
 _LAST_LINES = 40
 _LAST_WORDS = 4  # lines
+_A_COMMAND = Speaker(dump="a command of the batch script")
 _COUNT = re.compile(r"(\d+)/(\d+) \[|(?:[Ss]tep|[Ii]ter(?:ation)?)[\s=:]+(\d+)")
 
 
@@ -88,6 +89,10 @@ class Notebook:
         self.doubtful_error(speaker, source, source.text)
         self._complaint = (speaker, Event(Sign.ERROR, source, source.text), self.steps_logged)
 
+    def command_error(self, source: Source) -> None:
+        """For a command that could not start. A log that goes on for long shows that it was not the job's."""
+        self.event(_A_COMMAND, Sign.ERROR, source, source.text)
+
     def ranks_have_met(self, source: Source) -> None:
         """No rank had died before this, so the errors so far that have no rank were other programs'."""
         if not self.awaits(Sign.JOINED) and not self.awaits(Sign.EXITED):
@@ -114,6 +119,8 @@ class Notebook:
 
     def _stands(self, key: tuple[Speaker, Sign, str]) -> bool:
         event, steps = self._events[key]
+        if key[0] == _A_COMMAND and (self.awaits(Sign.CANCELLED) or event.source.line < self.last_line - _LAST_LINES):
+            return False
         return not (event.outlived or self._outlived(steps))
 
     def awaits(self, sign: Sign) -> bool:
@@ -167,14 +174,14 @@ class Notebook:
             error = self.first(speaker, Sign.ERROR)
             if error and (ran_until_ended or error.source.line < self.last_line - _LINES_THAT_SHOW_RECOVERY):
                 self.replace(speaker, replace(error, outlived=True))
-        clean_exit = self.first(NOBODY, Sign.CLEAN_EXIT)
-        if clean_exit and clean_exit.source.line < self.last_line - _LAST_LINES:
-            self.withdraw(Sign.CLEAN_EXIT)
+        for sign in (Sign.CLEAN_EXIT, Sign.LEFT):  # further up, they end an earlier command of the batch script
+            if all(self._events[key][0].source.line < self.last_line - _LAST_LINES for key in self._keys[sign]):
+                self.withdraw(sign)
         for speaker, stack, steps in self._timer_dumps:
             if not self._outlived(steps):
                 self.stack(speaker, stack)
-        for (speaker, _, _), (event, steps) in self._events.items():
-            self.processes[speaker].events.append(replace(event, outlived=True) if self._outlived(steps) else event)
+        for key, (event, _) in self._events.items():
+            self.processes[key[0]].events.append(event if self._stands(key) else replace(event, outlived=True))
         self._events, self._timer_dumps = {}, []
 
     def _outlived(self, steps_then: int) -> bool:

@@ -34,7 +34,7 @@ _ENDED_FROM_OUTSIDE = spaced(
 )
 _REPORTS_ANOTHER_PROCESS = spaced(
     r"ChildFailedError|ProcessExitedException|ProcessRaisedException|CalledProcessError.{0,400}(?:torchrun|launch)"
-    r"|Rendezvous\w+Error|ActorDiedError|RayActorError|TrainingFailedError"
+    r"|Rendezvous\w+Error|Actor(?:Died|Unavailable)?Error|TrainingFailedError"
 )
 _FROM_COMMUNICATION = spaced(
     r"Dist(?:Backend|Network|Store)Error|NCCL [Ee]rror|[Gg]loo|mismatch between|monitoredBarrier|inconsistent 0 params"
@@ -106,6 +106,9 @@ class TracebackReader:
             del current.frames[:-MOST_FRAMES]
             current.statement, current.lines_since_frame = "", 0
             return True
+        if current and current.frames and _ends_in_a_warning(current.frames[-1], text):
+            del self._open[speaker]
+            return False
         if "^" in text or "~" in text or "ErrorE" in text or ": :" in text or text.count("Error") > 1:
             text = _REPEATED.sub(r"\1", _MARKERS.sub("", text) if current or self._unfinished else text)
         raised = _EXCEPTION.match(text)
@@ -198,6 +201,11 @@ class TracebackReader:
         if not (frames and frames[0].function in _OUTERMOST) and speaker.rank is None:
             notes.may_be_caught.add(speaker)
         self._unfinished = (speaker, line.number) if text.endswith(":") else None
+
+
+def _ends_in_a_warning(innermost: Frame, text: str) -> bool:
+    """NumPy prints a stack like a traceback, and then only warns, from that same line."""
+    return "Warning: " in text and f"{innermost.file}:{innermost.line}: " in text
 
 
 def _raised_by_a_collective(frames: tuple[Frame, ...], text: str) -> bool:

@@ -11,6 +11,7 @@ _RULES = (
     endings.node_failure,
     own_faults.crashed_first,
     endings.never_formed,
+    endings.left_behind,
     endings.ended_from_outside,
     own_faults.preempted,
     own_faults.still_working,

@@ -45,7 +45,7 @@ def never_formed(case: Case) -> Verdict | None:
     exits = list(evidence.saw(Sign.EXITED, Sign.ENDED_BY_LAUNCHER))
     for event in evidence.saw(Sign.NO_RENDEZVOUS):
         # A launcher also loses the rendezvous when another has ended the job.
-        if not any(end.source.precedes(event.source) for end in exits):
+        if any(evidence.saw(Sign.ABSENT)) or not any(end.source.precedes(event.source) for end in exits):
             summary = f"The ranks never all met: {event.source.text}"
             return Verdict(Kind.LAUNCH_FAILURE, Confidence.HIGH, summary, [], [event.source])
     started = {process.rank: found[0] for process in case.processes if (found := process.saw(Sign.STARTED))}
@@ -55,6 +55,24 @@ def never_formed(case: Case) -> Verdict | None:
     absent = [case.by_rank.get(rank) or Process(rank) for rank in range(size) if rank not in started]
     summary = f"The job waited for {size} ranks until it was ended, and the input shows no start of {names(absent)}."
     return Verdict(Kind.LAUNCH_FAILURE, Confidence.MEDIUM, summary, absent, [started[0].source, case.cancelled.source])
+
+
+def left_behind(case: Case) -> Verdict | None:
+    """Some ranks ran to their end, and rank 0 stayed until the time limit."""
+    end = case.cancelled
+    if end is None or end.detail != "its time limit" or case.finished or _trouble_came_first(case):
+        return None
+    exits = {
+        rank: event.source
+        for rank, process in case.by_rank.items()
+        for event in process.saw(Sign.LEFT)
+        if not (event.outlived or case.after_the_end(event))
+    }
+    if not exits or 0 in exits:
+        return None
+    left = names([case.by_rank[rank] for rank in exits])
+    summary = f"The time limit came after {left} had exited, and rank 0 had not. It may have waited for them."
+    return Verdict(Kind.INSUFFICIENT_EVIDENCE, Confidence.LOW, summary, [], [exits[min(exits)], end.source])
 
 
 def ended_from_outside(case: Case) -> Verdict | None:

@@ -86,7 +86,9 @@ def _came_first(case: Case, process: Process, event: Event) -> bool:
     hung = (other.stacks[0].source for other in case.dumped_by_a_tool[:8] if case.waits(other))
     if process.rank is None and any(stack.precedes(event.source) for stack in hung):
         return False
-    return case.before_any_timeout(event) and not case.after_the_end(event)
+    # A rank that fails can be held up on its way out, and print its error only when the others have given up on it.
+    is_awaited = process.rank is not None and any(process is absent for absent in _absent(case))
+    return (is_awaited or case.before_any_timeout(event)) and not case.after_the_end(event)
 
 
 def _deaths(case: Case) -> list[tuple[Process, Event]]:

@@ -13,7 +13,7 @@ from unstall.frames.symptoms import is_local_nccl_error
 from unstall.nccl import defects as nccl_defects
 
 _COMMAND_NOT_FOUND = 127
-_SUCCESS = re.compile(r"(?i)success|exit")
+_SUCCESS = re.compile(r"(?i)success|exit|shutdown complete")
 _OF_A_TOTAL = re.compile(r"(?<![\w/])(\d{1,12}) ?/ {0,8}(\d{1,12})(?![\w/])")
 
 
@@ -149,6 +149,8 @@ def healthy(case: Case) -> Verdict | None:
         return None
     if not end:
         exits = [event.source for event in case.evidence.saw(Sign.CLEAN_EXIT) if not event.outlived]
+        if 0 in case.by_rank:
+            exits += [event.source for event in case.by_rank[0].saw(Sign.LEFT) if not event.outlived]
         summary = "The program ran to its end, and nothing shows a stall or a failure."
         return (
             Verdict(Kind.HEALTHY, Confidence.MEDIUM, summary, [], exits[:1])
