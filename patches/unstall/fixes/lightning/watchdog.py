@@ -4,6 +4,7 @@ The wrappers only write to the rank's record. None waits, and none changes what 
 """
 
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -38,6 +39,16 @@ def _recorder_of(trainer: Any) -> Recorder | None:
     return session.recorder if trainer is _running else None
 
 
+def default_report_dir(trainer: Any) -> str:
+    """The same on every rank, since the nodes' monitors meet there."""
+    root = str(trainer.default_root_dir)
+    # NeMo's exp_manager makes EXP_DIR/NAME/VERSION the root, and only rank 0 knows a version that is a time stamp.
+    nemo = getattr(sys.modules.get("nemo.utils.app_state"), "AppState", None)
+    if nemo and nemo().log_dir and os.path.abspath(nemo().log_dir) == os.path.abspath(root):
+        root = os.path.join(nemo().exp_dir, str(nemo().name))
+    return os.path.abspath(os.path.join("" if "://" in root else root, "unstall_reports"))
+
+
 def _start(trainer: Any) -> Recorder | None:
     strategy, world = trainer.strategy, trainer.world_size
     if world > 1 and (cluster := getattr(strategy, "cluster_environment", None)):
@@ -53,10 +64,7 @@ def _start(trainer: Any) -> Recorder | None:
         return None  # one rank of another job runs a trainer by itself
     else:
         job, rank, world = short_hash(os.getpid()), 0, 1
-    root = str(trainer.default_root_dir)
-    report_dir = session.settings.report_dir or os.path.abspath(
-        os.path.join("" if "://" in root else root, "unstall_reports")
-    )
+    report_dir = session.settings.report_dir or default_report_dir(trainer)
     about = {
         "world": world,
         "nodes": trainer.num_nodes,
