@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -24,8 +25,11 @@ from unstall.watch.attempts import Attempt
 from unstall.watch.inside import session
 from unstall.watch.inside.collectives import CollectiveLog
 from unstall.watch.inside.monitor_start import monitor_pid
+from unstall.watch.monitor import exchange, node
 from unstall.watch.monitor.bounded import Bounded
 from unstall.watch.monitor.exchange import Answer, Exchange
+from unstall.watch.monitor.loop import Monitor
+from unstall.watch.monitor.node import Node
 from unstall.watch.record import Files, Record
 from unstall.watch.settings import GAVE_UP_STATUS, WatchSettings
 
@@ -207,6 +211,33 @@ def test_one_monitor_leads_a_check_and_earlier_checks_are_ignored(tmp_path):
     two.write_answer(2, "two", Answer([snapshot(8, 16)], has_noticed=True))
     one.read_answers(2, answers := {})
     assert answers["two.json"] == ([snapshot(8, 16)], True, False)
+
+
+def test_a_moving_node_lists_one_shared_folder_every_two_seconds(tmp_path, monkeypatch):
+    about = {"world": 2, "nodes": 2, "devices": 1, "children": [], "job": "job", "pid": os.getpid()}
+    files = Files.of(tmp_path, 0)
+    os.mkfifo(files.control)
+    fields = Record.create(files.record, about | {"settings": {"report_dir": str(tmp_path / "shared")}}).fields
+    fields[record.PHASE] = record.Phase.STEP
+    calls, clock, tick = [], SimpleNamespace(now=0.0), Node.tick
+
+    def a_step_in_each_tick(node, seconds):
+        clock.now += seconds
+        fields[record.MARKS] += 1
+        fields[record.LEAVING] = record.Leaving.UNWATCHED if clock.now > 60 else 0
+        tick(node, 0)
+
+    def noting(call):
+        return lambda path, *flags: calls.append(clock.now) or call(path, *flags)
+
+    monkeypatch.setattr(Node, "tick", a_step_in_each_tick)
+    monkeypatch.setattr(node, "time", SimpleNamespace(monotonic=lambda: clock.now, process_time=lambda: 0))
+    monkeypatch.setattr(
+        exchange, "os", SimpleNamespace(**vars(os) | {f.__name__: noting(f) for f in (os.open, os.listdir)})
+    )
+    with open(os.open(files.control, os.O_RDONLY | os.O_NONBLOCK)):
+        Monitor(tmp_path).run()
+    assert [moment for moment in calls if moment > 0] == list(range(2, 61, 2))
 
 
 def test_a_stuck_file_system_does_not_hold_the_monitor():

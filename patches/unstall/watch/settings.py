@@ -11,6 +11,8 @@ from unstall.settings import Given, flag_name, from_environment, given, variable
 # Above 127, which Kubeflow's ExitCode policy retries, and no signal's. Below it, so that nothing retries.
 STALLED_STATUS = 175
 GAVE_UP_STATUS = 3
+# How often a monitor looks for another node's check. The shared file system serves the whole cluster.
+POLL_SECONDS = 2.0
 LIMITED_PHASES = ("startup", "step", "validation", "checkpoint", "teardown")
 ACTIONS = ("report", "exit")
 STARTED_BY_RUN = "UNSTALL_STARTED_BY_RUN"
@@ -42,7 +44,7 @@ class WatchSettings:
         chosen = {name: Given(value, name) for name, value in arguments.items() if value is not None}
         variables = {name: found for name in ("limits", *_STEP_LIMITS) if (found := from_environment(name))}
         report_limits, exit_limits = _limits(chosen, variables)
-        if os.environ.get(STARTED_BY_RUN):
+        if os.environ.get(STARTED_BY_RUN) and (variables or form != "key"):  # the templates use `run` and a config
             form = "flag"
         elif variables:
             form = "variable"  # it would beat any other

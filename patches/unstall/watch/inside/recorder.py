@@ -22,9 +22,10 @@ from unstall.watch.inside.raised_error import RaisedError
 from unstall.watch.inside.responder import Responder
 from unstall.watch.inside.signal_dumps import SignalDumps
 from unstall.watch.record import Error, Files, Leaving, Phase, Record, write_json
-from unstall.watch.settings import WAITING_PARENT
+from unstall.watch.settings import POLL_SECONDS, WAITING_PARENT
 
 # How long a rank with an error holds its exit for the monitor's check: when it has failed, and when it may have.
+# A check across nodes takes longer, as both its opening and its decision are polled for.
 _FAILED_WAIT_SECONDS, _UNSURE_WAIT_SECONDS = 12, 4
 
 
@@ -216,6 +217,6 @@ class Recorder:
 
     def _wait_for_the_monitor(self, seconds: float) -> None:
         self.fields[record.AWAITS_CHECK] = 1
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + seconds + (2 * POLL_SECONDS if self._about["nodes"] > 1 else 0)
         while self.fields[record.AWAITS_CHECK] and self.is_watched and time.monotonic() < deadline:
             time.sleep(0.05)

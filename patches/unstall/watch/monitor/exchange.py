@@ -35,9 +35,9 @@ class Exchange:
         self._bounded = Bounded(1.5)
         self._known = self._bounded(self._list) or set()
 
-    def opened_by_another(self) -> int | None:
-        """Return the number of a check that is new since the last call."""
-        listed = self._bounded(self._list)
+    def opened_by_another(self, is_moving: bool = False) -> int | None:
+        """Return the number of a check that is new since the last call. It costs less for a node that `is_moving`."""
+        listed = self._bounded(lambda: self._list(refresh=not (is_moving or self._known)))
         if listed is None:
             return None
         new, self._known = listed - self._known, listed
@@ -80,9 +80,10 @@ class Exchange:
             self._bounded(lambda: shutil.rmtree(self._folder))
             self._bounded(self._folder.parent.rmdir)  # if it holds nothing else
 
-    def _list(self) -> set[int]:
+    def _list(self, refresh: bool = True) -> set[int]:
+        """`refresh` makes NFS forget that the folder was missing, which otherwise takes it up to a minute."""
         try:
-            for folder in reversed(self._folder.parents[:2]):  # so that NFS forgets what was missing there
+            for folder in reversed(self._folder.parents[:2]) if refresh else ():
                 with suppress(PermissionError):
                     os.close(os.open(folder, os.O_RDONLY))
             return {int(name) for name in os.listdir(self._folder) if name.isdecimal()}

@@ -4,7 +4,7 @@ import os
 import shutil
 import signal
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unstall.messages import warn
 from unstall.watch import record
@@ -17,10 +17,11 @@ from unstall.watch.monitor.node import Node
 from unstall.watch.monitor.rank import Rank
 from unstall.watch.monitor.schedule import SETTLED_SECONDS, Schedule
 from unstall.watch.record import Phase
-from unstall.watch.settings import WatchSettings
+from unstall.watch.settings import POLL_SECONDS, WatchSettings
 
 _TICK = 0.25
 _LONGEST_SETTLING = 1.5
+_LONGEST_DECISION_PAUSE = 1.0
 
 
 class Decision(NamedTuple):
@@ -76,9 +77,10 @@ class Monitor:
             self._state, self._has_noticed = StallCheckState(), False
         if self._exchange is None and self._spans_nodes():
             self._exchange = Exchange(self._settings.report_dir, self._about["job"])
-        check = self._exchange.opened_by_another() if self._exchange else None
-        if self._exchange and check:
-            return self._take_part(self._exchange, check)
+        if self._exchange and schedule.may_poll():
+            check = self._exchange.opened_by_another(is_moving=bool(node.living) and node.quiet < POLL_SECONDS)
+            if check:
+                return self._take_part(self._exchange, check)
         if schedule.has_new_trouble():
             # Let the others reach the place where they will wait.
             node.wait_until(lambda: not node.living or node.quiet >= SETTLED_SECONDS, _LONGEST_SETTLING)
@@ -110,19 +112,29 @@ class Monitor:
         return Answer(snapshots, self._has_noticed, self._marks_at_report is not None)
 
     def _answer_seconds(self) -> float:
-        return 2.0 + self._about["world"] / 512
+        """For the other nodes to see a check at their next poll, and then to collect their ranks' stacks."""
+        return POLL_SECONDS + _TICK + 2.0 + self._about["world"] / 512
 
     def _take_part(self, exchange: Exchange, check: int) -> Decision | None:
         answer = self._own_answer()
         histories.trim(answer.snapshots)
         exchange.write_answer(check, self._node.name, answer)
-        self._node.wait_until(lambda: exchange.read_decision(check), 2 * self._answer_seconds() + 4, every=0.2)
-        written = exchange.read_decision(check)
+        written = self._wait_for_decision(exchange, check)
         if written is None or {snapshot.rank for snapshot in answer.snapshots}.isdisjoint(written["ranks"]):
             self._schedule.forget_check()
         if written is None or stages.are_different_attempts(written["stage"], stages.stage_of(answer.snapshots)):
             return None
         return Decision(*written["decision"])  # even if our answer came late, which is no reason for a second verdict
+
+    def _wait_for_decision(self, exchange: Exchange, check: int) -> dict[str, Any] | None:
+        """Every node waits here at once, also during a healthy job's long checkpoint, so the pauses grow."""
+        node = self._node
+        deadline, pause = node.now + 2 * self._answer_seconds() + 4, _TICK
+        written = None
+        while written is None and node.now < deadline:
+            node.tick(pause)
+            written, pause = exchange.read_decision(check), min(2 * pause, _LONGEST_DECISION_PAUSE)
+        return written
 
     def _lead(self, exchange: Exchange, check: int) -> Decision:
         deadline = self._node.now + self._answer_seconds()

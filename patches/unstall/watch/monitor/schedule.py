@@ -6,6 +6,7 @@ from unstall.watch import record
 from unstall.watch.monitor.node import Node
 from unstall.watch.monitor.rank import Rank
 from unstall.watch.record import Error, Phase
+from unstall.watch.settings import POLL_SECONDS
 
 SETTLED_SECONDS = 0.5
 # How long past the first check a dead rank's parent waits for proof that the rank has left its peers stuck.
@@ -27,6 +28,7 @@ class Schedule:
         self._not_before = 0.0  # of the next check, unless the job moves meanwhile
         self._last_move = 0.0
         self._checked: set[_Trouble] = set()
+        self._polled_at = node.now
 
     def troubles(self) -> set[_Trouble]:
         return {
@@ -37,6 +39,13 @@ class Schedule:
 
     def has_new_trouble(self) -> bool:
         return bool(self.troubles() - self._checked)
+
+    def may_poll(self) -> bool:
+        """Whether to look now for a check that another node has opened. True once in POLL_SECONDS, or for trouble."""
+        if self._node.now - self._polled_at < POLL_SECONDS and not self.has_new_trouble():
+            return False
+        self._polled_at = self._node.now
+        return True
 
     def begin_check(self) -> None:
         self._checked = self.troubles()
