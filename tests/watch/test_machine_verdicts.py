@@ -9,13 +9,13 @@ from unstall.diagnose import Report
 from unstall.diagnose.evidence_json import evidence_from_report
 from unstall.watch.limits import Limits
 from unstall.watch.monitor.action import Action
-from unstall.watch.monitor.judgement import judge
+from unstall.watch.monitor.judgement import StallCheckState, judge
 from unstall.watch.monitor.snapshot import pack, unpack
 
 STUCK_AT = 5000
 
 
-def job(*changes, members=(1, 3), stuck_in_a_kernel=None):
+def job(*changes, members=(1, 3), stuck_in_a_kernel=None, state=None):
     """`members` are in their collective, and the others wait for them in the world's. All have been for 70 s."""
     ranks = [snapshot(rank, 6) for rank in range(6)]
     for each in ranks:
@@ -39,7 +39,7 @@ def job(*changes, members=(1, 3), stuck_in_a_kernel=None):
             each.machine = {"addresses": [f"10.0.0.{node}", "172.17.0.1"], "InfiniBand": ports}
     for change in changes:
         change(ranks)
-    found = judge(unpack(json.loads(json.dumps(pack(ranks)))), Limits(), may_end=True)
+    found = judge(unpack(json.loads(json.dumps(pack(ranks)))), Limits(), may_end=True, state=state)
     stored = json.loads(found.report.to_json())
     assert json.loads(Report.of(evidence_from_report(stored)).to_json()) == stored
     return found
@@ -154,7 +154,26 @@ def test_a_stuck_gpus_own_node_is_quoted_and_no_other():
 def test_a_gpu_that_cannot_be_asked_is_blamed_only_if_it_is_gone(faults, verdict):
     found = job(unasked(3), gpu(3, **faults))
     assert (found.report.verdict.kind.value, found.report.suspect_ranks) == verdict
-    assert f"Xid {faults['xids'][0]}" in text_of(found)
+    assert f"Xid {faults['xids'][0]}" in text_of(found) and "only slow" not in text_of(found)
+
+
+def silence_node_1(ranks):
+    del ranks[2:4]
+
+
+@pytest.mark.parametrize(
+    ("changes", "missed_checks", "action"),
+    [
+        pytest.param([error(status=4), unasked(3)], 0, Action.END, id="its peer's GPU cannot be asked"),
+        pytest.param([error(batches=99), unasked(3)], 0, Action.REPORT, id="an old error"),
+        pytest.param([error(), silence_node_1], 0, Action.REPORT, id="its peer's node may yet answer"),
+        pytest.param([error(), silence_node_1], 10, Action.END, id="its peer's node stays silent"),
+        pytest.param([silence_node_1], 10, Action.REPORT, id="silence alone"),
+    ],
+)
+def test_a_new_error_is_proof_and_blames_nobody_if_a_member_cannot_be_asked(changes, missed_checks, action):
+    found = job(*changes, state=StallCheckState(missed_checks))
+    assert (found.action, found.report.suspect_ranks) == (action, [])
 
 
 def test_an_error_towards_a_peer_that_was_killed_leaves_the_blame_on_the_peer():

@@ -138,7 +138,8 @@ def advise(evidence: Evidence, verdict: Verdict) -> list[str]:
         advice += [cause.advice, *framework_advice(evidence, [cause.name])]
     else:
         advice += [FAILURES[name] for name in verdict.failures] + _for_the_kind(evidence, verdict)
-    if evidence.is_live and kind in _MAY_ONLY_BE_SLOW and not verdict.cannot_go_on:
+    has_lost_a_gpu = any(gpu.is_lost for machine in evidence.machines for gpu in machine.gpus)
+    if evidence.is_live and kind in _MAY_ONLY_BE_SLOW and not (verdict.cannot_go_on or has_lost_a_gpu):
         advice.append(_raise_the_limit(evidence.settings))
     seen = {event.detail for event in evidence.saw(Sign.SIGNATURE)}
     advice += [FAILURES[name] for name in ("abort_hangs", "watchdog_blocked", "device_wide_wait") if name in seen]

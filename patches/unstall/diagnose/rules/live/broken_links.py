@@ -6,7 +6,7 @@ from unstall.diagnose.evidence import Process
 from unstall.diagnose.machine import LinkEnd, LinkError, NcclWarning
 from unstall.diagnose.rules.live.device_graph import DeviceWait
 from unstall.diagnose.rules.live.job import Job
-from unstall.diagnose.verdict import Verdict
+from unstall.diagnose.verdict import Kind, Verdict
 from unstall.majority import name_ranks
 
 # The values of ibv_wc_status that NCCL's users meet.
@@ -30,15 +30,15 @@ class BrokenLink(NamedTuple):
     """The collective's other members on the host at the far end."""
 
 
-def broken_links(job: Job) -> list[BrokenLink]:
-    """Return the completion errors that members of a stalled collective got since its group last finished one."""
+def broken_links(waits: list[DeviceWait], job: Job) -> list[BrokenLink]:
+    """Return the completion errors that members of these collectives got since their group last finished one."""
     errors = {w.rank: (w, w.link) for machine in job.evidence.machines for w in machine.warnings if w.link}
     found: dict[int, BrokenLink] = {}
-    for wait in job.devices.stalled_collectives() if errors else ():
-        hosts = {rank: job.ranks[rank].process.host for rank in wait.members}
+    for wait in waits if errors else ():
+        hosts = {rank: job.ranks[rank].process.host if rank in job.ranks else "" for rank in wait.members}
         crosses_nodes = len(set(hosts.values())) > 1
         for warning, error in (errors[rank] for rank in wait.members if rank in errors):
-            peers = [rank for rank, host in hosts.items() if host == error.far.host and rank != warning.rank]
+            peers = [rank for rank, host in hosts.items() if host and host == error.far.host and rank != warning.rank]
             may_be_its_link = bool(peers) if error.far.host else crosses_nodes
             if may_be_its_link and not _is_outlived(warning, error, wait):
                 found.setdefault(warning.rank, BrokenLink(warning, error, peers))
@@ -56,8 +56,10 @@ def add_broken_links(verdict: Verdict, links: list[BrokenLink], job: Job) -> Non
     texts = [describe_link(link.warning.rank, link.error, link.peers) for link in links[:_MOST_LINKS]]
     if len(links) > _MOST_LINKS:
         texts.append(f"and {len(links) - _MOST_LINKS:,} more")
-    verdict.summary += f" It cannot finish, because a transfer has failed: {'; '.join(texts)}."
-    faults = [fault for link in links for fault in _faulty_ends(link, job)]
+    is_named = verdict.kind is Kind.COLLECTIVE_STALL  # or else a member has not been heard, and may show a fault too
+    subject = "It" if is_named else "A collective"
+    verdict.summary += f" {subject} cannot finish, because a transfer has failed: {'; '.join(texts)}."
+    faults = [fault for link in links for fault in _faulty_ends(link, job)] if is_named else []
     if len({process.rank for process, _ in faults}) == 1:
         process, why = faults[0]
         verdict.suspects = [process]

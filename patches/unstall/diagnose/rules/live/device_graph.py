@@ -58,6 +58,10 @@ class DeviceGraph:
         # Messages that are launched together finish together, so one that a peer has finished is not the cause.
         return [wait for wait in stalled if len(wait.blocked) == len(wait.members)] or stalled
 
+    def partly_known_collectives(self) -> list[DeviceWait]:
+        """Return those that every member has entered whose GPU could be asked, where some could not."""
+        return [wait for wait in self.waits.values() if wait.blocked and not (wait.is_fully_known or wait.absent)]
+
     def _queues(self, process: Process, wait: DeviceWait) -> bool:
         """Whether this rank launched it after, or together with, another that is held up."""
         entered = self._entered_by(process)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from unstall.diagnose.evidence import Source
 from unstall.diagnose.machine import GpuFaults, Machine, NcclWarning, Port
 from unstall.diagnose.rules.live.broken_links import add_broken_links, broken_links, describe_link
+from unstall.diagnose.rules.live.device_graph import DeviceWait
 from unstall.diagnose.rules.live.job import Job
 from unstall.diagnose.verdict import Confidence, Kind, Verdict, names
 from unstall.majority import name_ranks
@@ -46,7 +47,7 @@ def add_what_the_machines_know(verdict: Verdict, job: Job) -> None:
         verdict.shown_by += _at_most(_gpu_lines(machines), "GPUs")
     if verdict.kind not in _MAY_LIE_BELOW_THE_RANKS:
         return
-    links = broken_links(job) if verdict.kind is Kind.COLLECTIVE_STALL else []
+    links = broken_links(_stuck_collectives(verdict, job), job)
     if links:
         add_broken_links(verdict, links, job)
     proofs = {link.warning.rank for link in links}
@@ -59,6 +60,13 @@ def add_what_the_machines_know(verdict: Verdict, job: Job) -> None:
         *_at_most(list(_stuck_lines(machines)), "nodes"),
         *_at_most(_warning_lines([w for m in machines for w in m.warnings if w.rank not in proofs]), "warnings"),
     ]
+
+
+def _stuck_collectives(verdict: Verdict, job: Job) -> list[DeviceWait]:
+    """A node that has lost its power or its network gives its peers a completion error, and cannot itself be asked."""
+    if verdict.kind is Kind.COLLECTIVE_STALL:
+        return job.devices.stalled_collectives()
+    return [] if verdict.suspects else job.devices.partly_known_collectives()
 
 
 def _at_most(lines: list[Source], what: str) -> list[Source]:
