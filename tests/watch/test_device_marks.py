@@ -151,6 +151,24 @@ def test_a_kernel_that_sticks_before_a_wait_does_not_look_like_a_stuck_collectiv
     assert [outcome.value for outcome in launch(stick_between_a_call_and_its_wait, 2)] == [[False]] * 2
 
 
+def stick_on_a_side_stream(rank):
+    join_world(rank)
+    marks, device = CollectiveMarks(rank), DeviceProgress(torch.device("cuda", rank), 0)
+    issue("blocking")
+    torch.cuda.synchronize()
+    before = device.look(marks)["busy"]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        if rank == 1:
+            occupy(1000)
+        issue("blocking")
+    time.sleep(0.2)
+    return before, device.look(marks)["busy"]
+
+
+def test_a_gpu_that_waits_only_on_a_side_stream_is_not_idle_so_its_host_is_not_blamed():
+    assert [outcome.value for outcome in launch(stick_on_a_side_stream, 2)] == [(False, True)] * 2
+
+
 def make_calls_that_torch_counts_its_own_way(rank):
     if rank == 0:  # as NeMo 2's progress printer does
         distributed.all_gather_into_tensor(torch.empty(0, device="cuda"), torch.empty(0, device="cuda"))

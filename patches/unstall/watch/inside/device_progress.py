@@ -44,4 +44,6 @@ class DeviceProgress:
             done, step = max([self._done, *(batch for batch, event in list(self._queued) if runtime.has_passed(event))])
             is_busy = not runtime.is_idle(self._stream or torch.cuda.default_stream(self._device))
             position = marks.look(done, is_busy) if marks else None
+            if position:  # the marks see side streams too, and the host may be waiting for one
+                is_busy |= position["next"] is not None or any(mark["blocks"] for mark in position["entered"])
             return {"done": done, "step": step, "busy": is_busy, "marks": position}
