@@ -50,6 +50,22 @@ def wedge_next_collective() -> None:
     native().nullgpu_wedge_next_collective()
 
 
+def use_rings() -> None:
+    """From now on, a small broadcast goes from its root round the ranks in order, and each waits only for those before.
+
+    That is our model of NCCL. Every rank of a job must call it, at the same step.
+    """
+    native().nullgpu_use_rings()
+
+
+def cut_next_ring() -> None:
+    """The link into this rank dies, in the group of its next collective. The hosts carry on.
+
+    After `use_rings`, the ranks before the cut still finish a small broadcast. Nobody finishes any other collective.
+    """
+    native().nullgpu_cut_next_ring()
+
+
 def wedge_teardown() -> None:
     """Aborting or destroying a communicator never returns in this process."""
     native().nullgpu_wedge_teardown()

@@ -11,6 +11,7 @@ from torch import distributed
 import nullgpu
 from injecting.faults import FOREVER, block_on_a_read
 from injecting.injector import Moment
+from nullgpu import control
 from unstall.ranks import hook
 from unstall.ranks.methods import Method
 
@@ -45,6 +46,15 @@ class WedgeALaterCollective:
         return (
             count_down if method.operation and len(members) > 1 and "nccl" in distributed.get_backend(group) else None
         )
+
+
+def use_rings(at: Moment) -> None:
+    """No fault. Declare it for every rank, so that a cut ring or a wedged kernel holds up only part of a broadcast."""
+    control.use_rings()
+
+
+def cut_the_next_ring(at: Moment) -> None:
+    control.cut_next_ring()
 
 
 def wedge_a_kernel(at: Moment) -> None:

@@ -29,7 +29,8 @@ struct Collective {
     if (type >= DATA_TYPES) return nccl_fail(INVALID_ARGUMENT, "data type " + std::to_string(type) + " is not emulated");
     if (!count) return SUCCESS;
     Stream* queue = stream_of(stream);
-    if (take_injected_fault()) comm->wedge(comm->everyone()), comm->stuck = true;
+    take_injected_cut(comm);
+    if (take_injected_fault() || comm->cut) comm->wedge(comm->everyone()), comm->stuck = true;
     Progress progress = comm->stuck ? Progress::STUCK : Progress::MET;
     double ready_at = drained_at(queue);
     size_t total = moves_values(count, type) ? count * width() : 0, step = CHUNK_BYTES / parts / 8 * 8;
@@ -49,7 +50,7 @@ struct Collective {
     snprintf(mine.call, sizeof mine.call, "%s(count=%zu, type=%d, root=%d, op=%d)", name, count, type, root,
              std::min<int>(reduction, FIRST_SCALED_SUM));
     mine.stream_ready_at = ready_at;
-    comm->arrive(comm->everyone(), mine.call);
+    comm->arrive(comm->everyone(), mine.call, ready_at);
     double since = now();
     Progress progress = comm->wait([&] { return comm->poll(comm->everyone(), (round + 1) * comm->size, since, -1); });
     for (int peer = 0; progress == Progress::MET && peer < comm->size; peer++) {
@@ -114,6 +115,8 @@ API int ncclAlltoAll(const char* in, char* out, size_t count, int type, Communic
 }
 
 API int ncclBroadcast(const char* in, char* out, size_t count, int type, int root, Communicator* comm, void* stream) {
+  if (type < DATA_TYPES && goes_round_the_ring(count * WIDTH[type]))
+    return ring_broadcast(in, out, count * WIDTH[type], root, comm, stream_of(stream));
   return Collective{"Broadcast", comm, stream, count, type, root}.run(
       comm->rank == root ? in : nullptr,
       [&](size_t offset, size_t bytes, uint64_t round) { memcpy(out + offset, comm->parcel(root, round).data, bytes); });

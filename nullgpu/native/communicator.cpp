@@ -24,7 +24,8 @@ std::atomic<int (*)()> network{nullptr};
 char last_warning[1024];  // as in NCCL: one for the process, at a fixed address
 
 size_t memory_bytes(size_t size) {
-  return HEADER_BYTES + 2 * size * (sizeof(Parcel) + sizeof(Applicant)) + size * size * sizeof(Channel);
+  return HEADER_BYTES + 2 * size * (sizeof(Parcel) + sizeof(Applicant)) + size * size * sizeof(Channel) +
+         size * sizeof(Link);
 }
 
 // An unnamed file, which peers open through /proc, leaves nothing behind when a job is killed. Returns its descriptor.
@@ -108,6 +109,8 @@ Applicant& Communicator::applicant(int owner, uint64_t round) const {
   return reinterpret_cast<Applicant*>(&channel(size, 0))[2 * owner + round % 2];
 }
 
+Link& Communicator::link_from(int sender) const { return reinterpret_cast<Link*>(&applicant(size, 0))[sender]; }
+
 bool Communicator::alive(int peer) const {
   struct flock lock = life_lock(peer);
   return peer == rank || fcntl(descriptor_, F_GETLK, &lock) || lock.l_type != F_UNLCK;
@@ -118,7 +121,9 @@ void Communicator::ring() {
   syscall(SYS_futex, &header().bell, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
-void Communicator::arrive(Meeting& meeting, const char* call) {
+void Communicator::arrive(Meeting& meeting, const char* call, double stream_ready_at) {
+  // This rank's GPU will never get here, so a peer that gave up on it was right to.
+  if (stream_ready_at == NEVER && meeting.arrivals & Meeting::GAVE_UP) return;
   if (meeting.arrivals++ & Meeting::GAVE_UP)
     die("rank " + std::to_string(rank) + " reached " + call + " after a peer's grace period ran out. The peer has "
         "gone on without the values, so the job cannot continue. Raise --grace or leave it out.");

@@ -32,6 +32,18 @@ struct Channel {
   Parcel sent[2], wanted[2];
 };
 
+// From one rank to the next in the ring. As in NCCL, the sender may be eight messages ahead of the receiver.
+struct Link {
+  static constexpr size_t SLOTS = 8, SLOT_BYTES = 4096;
+  struct Slot {
+    size_t bytes;
+    double stream_ready_at;
+    char data[SLOT_BYTES];
+  };
+  Meeting filled, emptied;  // only the sender arrives at the first, and only the receiver at the second
+  Slot slots[SLOTS];
+};
+
 struct UniqueId {
   char path[128];
 };
@@ -54,12 +66,17 @@ class Communicator {
   bool stuck = false;  // an operation never finished, so no later one will
   uint64_t rounds = 0;
   std::vector<uint64_t> sends, receives;  // rounds on each peer's channels
+  bool cut = false;                       // the ring's link into this rank is dead
+  uint64_t handed_on = 0, taken = 0;      // messages on this rank's two links
 
+  int next() const { return (rank + 1) % size; }
+  int previous() const { return (rank + size - 1) % size; }
+  Link& link_from(int sender) const;
   Meeting& everyone() const;
   Parcel& parcel(int owner, uint64_t round) const;
   Channel& channel(int from, int to) const;
 
-  void arrive(Meeting& meeting, const char* call);
+  void arrive(Meeting& meeting, const char* call, double stream_ready_at);
   void wedge(Meeting& meeting);
   // Never blocks. `peer` is the one rank expected, or -1 for all.
   Progress poll(Meeting& meeting, uint64_t arrivals_needed, double waiting_since, int peer);
@@ -87,5 +104,10 @@ bool take_injected_fault();
 int finish(Communicator* comm, Stream* stream, Progress progress, double ready_at);
 bool is_float(int type);
 bool moves_values(size_t count, int type);
+
+// ring.cpp
+bool goes_round_the_ring(size_t broadcast_bytes);
+void take_injected_cut(Communicator* comm);
+int ring_broadcast(const char* input, char* output, size_t bytes, int root, Communicator* comm, Stream* stream);
 
 }  // namespace nullgpu

@@ -50,7 +50,7 @@ struct Transfer {
     snprintf(mine.call, sizeof mine.call, "SendRecv(bytes=%zu)", count * WIDTH[type]);
     mine.stream_ready_at = ready_at;
     if (sending) memcpy(mine.data, buffer + offset, bytes);
-    comm->arrive(channel().meeting, mine.call);
+    comm->arrive(channel().meeting, mine.call, ready_at);
     waiting_since = now();
   }
 };
