@@ -7,6 +7,7 @@ import ctypes
 import os
 import shlex
 import subprocess
+from collections.abc import Mapping, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,8 @@ class Connection:
             del os.environ[name]  # they describe the cluster's adapters, not ours
         os.environ.update(NCCL_SOCKET_IFNAME="=lo", NCCL_IB_PCI_RELAXED_ORDERING="0")
         self._fabric = ctypes.CDLL(str(fabric))  # from now on, NCCL's dlopen of libibverbs.so finds this
-        self._functions = _find_transport(libnccl)
+        self._libnccl = libnccl
+        self._functions = find_functions(libnccl, _SIGNATURES)
         self._link = link = Link(*(self._functions[name] for name in ("send", "receive", "test")))
         self._skipped = 0
         link.sender, link.receiver = self._connect()
@@ -79,6 +81,15 @@ class Connection:
         if outcome not in (_DELIVERED, _STALLED):
             raise CannotProbe(f"its transport failed or delivered wrong data after {self.sends:,} sends.")
         return outcome == _DELIVERED
+
+    def break_link(self) -> int:
+        """Make a send complete with an error, and return the transport's result. This process's links stay dead."""
+        return self._fabric.send_as_the_link_breaks(byref(self._link))
+
+    def last_warning(self) -> str:
+        """What this libnccl's `ncclGetLastError` holds."""
+        read = ctypes.CFUNCTYPE(ctypes.c_char_p, c_void_p)(("ncclGetLastError", ctypes.CDLL(str(self._libnccl))))
+        return read(None).decode()
 
     def age(self, sends: int) -> None:
         """Move each end's counter to `sends`. The counters are found by watching for the words that count."""
@@ -120,13 +131,14 @@ class Connection:
         return region.value
 
 
-def _find_transport(libnccl: Path) -> dict[str, int]:
+def find_functions(libnccl: Path, signatures: Mapping[str, Sequence[str]]) -> dict[str, int]:
+    """The address of the library's own function for each role, given the mangled names that it may have."""
     offsets = SharedLibrary(libnccl).offsets()
     if "ncclGetVersion" not in offsets:
         raise CannotProbe("it has no symbol table, so its transport cannot be found.")
     anchor = ctypes.cast(ctypes.CDLL(str(libnccl)).ncclGetVersion, c_void_p).value or 0
     addresses = {}
-    for role, names in _SIGNATURES.items():
+    for role, names in signatures.items():
         name = next((name for name in names if name in offsets), None)
         if name is None:
             raise CannotProbe(f"its transport has no {role} function with arguments that this probe knows.")

@@ -1,4 +1,4 @@
-// A libibverbs with one port, wired to itself inside the process. A write is a memcpy, and never fails.
+// A libibverbs with one port, wired to itself inside the process. A write is a memcpy, until the link is broken.
 #include <unistd.h>
 
 #include <cstring>
@@ -39,9 +39,14 @@ struct QueuePair {
 namespace {
 
 std::vector<QueuePair*> queue_pairs;  // by number, from 1
+bool link_is_broken = false;
 
 int post_send(QueuePair* pair, SendRequest* request, SendRequest**) {
   for (; request; request = request->next) {
+    if (link_is_broken) {  // an adapter reports a failed request whether or not it was signaled
+      pair->queues.sends->finished.push({request->id, Completion::RETRIES_EXCEEDED, 0, 0, 0, 0, pair->head.number});
+      continue;
+    }
     uint32_t bytes = request->span_count ? request->spans->bytes : 0;
     if (bytes) memcpy(request->destination, request->spans->start, bytes);
     if (request->operation == SendRequest::WRITE_WITH_IMMEDIATE) {
@@ -71,6 +76,8 @@ Device* devices[] = {&device, nullptr};
 Context context{&device, {}, poll, {}, post_send, post_receive};
 
 }  // namespace
+
+API void loopback_break_link() { link_is_broken = true; }
 
 API Device** ibv_get_device_list(int* count) { return *count = 1, devices; }
 API const char* ibv_get_device_name(Device* which) { return which->name; }

@@ -1,6 +1,8 @@
 // The inner loop, which runs two billion times: one message through NCCL's transport, checked on arrival.
 #include "verbs_abi.h"
 
+API void loopback_break_link();
+
 // ib_connection.py fills this in, and declares the same fields.
 struct Link {
   int (*send)(void* sender, void* data, int bytes, int tag, void* region, void** request);
@@ -44,6 +46,16 @@ Outcome deliver(Link& link) {
 }
 
 }  // namespace
+
+// Breaks the link under one send, once the receiver has asked for it. Returns the first error from NCCL's transport.
+API int send_as_the_link_breaks(Link* link) {
+  void *receiving = nullptr, *sending = nullptr, *inbox = &link->inbox;
+  int bytes = sizeof link->inbox, tag = 0, sent = 0;
+  if (int error = link->receive(link->receiver, 1, &inbox, &bytes, &tag, &link->inbox_region, &receiving)) return error;
+  loopback_break_link();
+  if (int error = link->send(link->sender, &link->outbox, bytes, tag, link->outbox_region, &sending)) return error;
+  return sending ? link->test(sending, &sent, nullptr) : 0;
+}
 
 // Afterwards `link->inbox` holds the number of messages that have ever arrived.
 API int send_messages(Link* link, uint64_t count) {

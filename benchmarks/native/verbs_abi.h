@@ -33,6 +33,7 @@ struct ReceiveRequest {
 
 struct Completion {
   static constexpr int WROTE = 1, RECEIVED_WRITE = 129;
+  static constexpr int RETRIES_EXCEEDED = 12;  // the status when the peer does not answer
   uint64_t id;
   int status, operation;
   uint32_t vendor_error, bytes, immediate, queue_pair;

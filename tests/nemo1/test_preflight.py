@@ -63,6 +63,13 @@ def test_the_stacks_nccl_passes_the_send_limit(plain_environment):
     assert result.returncode == 0 and "2,147,484,648 of 2,147,484,648 sends" in result.stdout
 
 
+@pytest.mark.slow
+def test_the_stacks_nccl_reports_a_link_error(plain_environment):
+    script = REPOSITORY / "benchmarks" / "link_error.py"
+    result = fake_nccl.python(plain_environment, script, fake_nccl.BUILD.own_nccl.path)
+    assert result.returncode == 0 and "Got completion from peer 127.0.0.1" in result.stdout
+
+
 def test_a_library_that_cannot_be_driven_gets_no_verdict(tmp_path, plain_environment):
     script = REPOSITORY / "benchmarks" / "send_limit.py"
     result = fake_nccl.python(plain_environment, script, "--quick", fake_nccl.libnccl(tmp_path, "2.18.3"))
