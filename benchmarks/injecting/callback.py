@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from injecting.collective_places import COLLECTIVE_PLACES, follow_collectives
 from injecting.injector import Injection, Injector, Moment
 from lightning_api import Callback
 
@@ -18,7 +19,7 @@ class InjectingCallback(Callback):
     def __init__(self, *injections: Injection, remember: Path | None = None) -> None:
         self._injector = Injector(*injections, remember=remember)
         self._places = {injection.place for injection in injections}
-        unknown = self._places - {*BATCH_PLACES, *OTHER_PLACES}
+        unknown = self._places - {*BATCH_PLACES, *COLLECTIVE_PLACES, *OTHER_PLACES}
         if unknown:
             raise ValueError(f"a trainer never reaches {', '.join(sorted(unknown))}")
         self._batch_step = -1
@@ -31,6 +32,8 @@ class InjectingCallback(Callback):
         if self._places & {"forward", "backward"}:
             layer = next(each for name, each in module.named_modules() if name.endswith("mlp"))
             layer.register_forward_hook(self._after_forward)
+        if self._places & set(COLLECTIVE_PLACES):
+            follow_collectives(self._reach)
         if "last_checkpoint_written" in self._places:
             self._follow_writes(trainer.strategy.checkpoint_io)
 
@@ -68,5 +71,5 @@ class InjectingCallback(Callback):
         plugin.save_checkpoint = save_and_tell
 
     def _reach(self, place: str, path: str = "") -> None:
-        step = self._batch_step if place in BATCH_PLACES else self._trainer.global_step
+        step = self._trainer.global_step if place in OTHER_PLACES else self._batch_step
         self._injector.reach(Moment(self._trainer.global_rank, step, self._trainer, path), place)
