@@ -105,7 +105,7 @@ SCENARIOS = {
 
 
 def run(scenario: Scenario, folder: Path) -> tuple[int, list[Entry]]:
-    """The launcher's status, and both ranks' journals in the order of time."""
+    """The launcher's status, and both ranks' journals."""
     # Lightning adds the callbacks that an installed package names, so the script needs no change.
     package = folder / "plugin" / "faults-0.dist-info"
     package.mkdir(parents=True)
@@ -122,13 +122,18 @@ def run(scenario: Scenario, folder: Path) -> tuple[int, list[Entry]]:
         "RECOVERY_FAULTS": scenario.faults,
     }
     status = scenario.launch([*JOB, *scenario.overrides], folder, environment)
+    return status, read_journal(folder, ranks=2)
+
+
+def read_journal(folder: Path, ranks: int) -> list[Entry]:
+    """Every rank's entries, in the order of time."""
     journal = [
         json.loads(line) | {"rank": rank}
-        for rank in range(2)
+        for rank in range(ranks)
         for path in folder.glob(f"rank{rank}.jsonl")
         for line in path.read_text().splitlines()
     ]
-    return status, sorted(journal, key=lambda entry: entry["time"])
+    return sorted(journal, key=lambda entry: entry["time"])
 
 
 def numbers(journal: list[Entry]) -> set[str]:

@@ -1,6 +1,6 @@
 """Inject each candidate for the reported hang at each collective of a stock NeMo 1.21 step, and see where ranks stop.
 
-    PYTHONPATH=/path/to/apex python benchmarks/where_ranks_stop.py [--fault NAME]... [--place NAME]... [--watched]
+    PYTHONPATH=/path/to/apex python benchmarks/where_ranks_stop.py [--fault NAME]... [--place NAME]... [OVERRIDE]...
 
 The job has eight ranks at TP=4, apex's own distributed Adam, and overlap off. The GPUs are emulated, and the way in
 which a ring is cut is our model of NCCL.
@@ -96,7 +96,7 @@ def verdicts(job: Job) -> str:
     )
 
 
-def tabulate(chosen: list[Trial], watched: bool, root: Path) -> None:
+def tabulate(chosen: list[Trial], overrides: tuple[str, ...], watched: bool, root: Path) -> None:
     columns = [
         "Fault",
         "At",
@@ -110,20 +110,23 @@ def tabulate(chosen: list[Trial], watched: bool, root: Path) -> None:
         for trial in chosen:
             rank = "all" if trial.rank is EVERY_RANK else trial.rank
             folder = root / f"{trial.fault}-{trial.place}-{rank}"
-            job = Job(folder, RANKS, OVERRIDES, partial(callbacks, trial, folder), still_seconds)
+            job = Job(folder, RANKS, [*OVERRIDES, *overrides], partial(callbacks, trial, folder), still_seconds)
             outcome = run(job)
             found = (verdicts(job) or "none") if watched else where(job, outcome)
             print(f"| {trial.fault} | {trial.place} | {rank} | {found} |", flush=True)
 
 
 @click.command(help=__doc__)
+@click.argument("overrides", nargs=-1)
 @click.option("--fault", "faults", multiple=True, type=click.Choice(FAULTS), default=FAULTS)
 @click.option(
     "--place", "places", multiple=True, type=click.Choice(list(COLLECTIVE_PLACES)), default=[*COLLECTIVE_PLACES]
 )
 @click.option("--watched", is_flag=True, help="Turn unstall on, and list its verdicts instead.")
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="Keep each job's log and stacks here.")
-def main(faults: tuple[str, ...], places: tuple[str, ...], watched: bool, out: Path | None) -> None:
+def main(
+    overrides: tuple[str, ...], faults: tuple[str, ...], places: tuple[str, ...], watched: bool, out: Path | None
+) -> None:
     apex = importlib.util.find_spec("apex")
     if apex is None or "standins" in str(apex.origin):
         raise click.ClickException("Put NVIDIA's apex source, at tag 23.09, on PYTHONPATH. PyPI's apex is unrelated.")
@@ -131,7 +134,7 @@ def main(faults: tuple[str, ...], places: tuple[str, ...], watched: bool, out: P
         if out:
             out.mkdir(parents=True, exist_ok=True)
         try:
-            tabulate(trials(faults, places), watched, Path(tempfile.mkdtemp(dir=out or spare)).resolve())
+            tabulate(trials(faults, places), overrides, watched, Path(tempfile.mkdtemp(dir=out or spare)).resolve())
         except JobFailed as error:
             raise click.ClickException(str(error)) from None
 

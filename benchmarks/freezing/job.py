@@ -9,6 +9,7 @@ import re
 import runpy
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -18,6 +19,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 from unittest import mock
+
+from tqdm import tqdm
 
 from loopback import free_port
 from nullgpu.activate import environment as emulated_gpus
@@ -92,6 +95,7 @@ def _warm_up(paths: list[str]) -> None:
     sys.path[:0] = paths
     pin.load()  # as the script does, before torch
     importlib.import_module(_GPT)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which each killed rank would leak
     gc.freeze()  # or each rank's collector would copy every page
 
 

@@ -1,5 +1,6 @@
 import time
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -52,6 +53,7 @@ def suffer_each_fault(rank):
     }
 
 
+@pytest.mark.slow
 def test_a_broadcast_finishes_only_before_the_cut():
     by_rank = results(suffer_each_fault, 4)
     assert {case: [rank for rank in range(4) if by_rank[rank][case]] for case in by_rank[0]} == {
