@@ -7,7 +7,6 @@ The GPUs and the fabric are emulated, and the faults are injected. Whether a sen
 it fails, come from the loaded libnccl's own code.
 """
 
-import json
 import os
 import subprocess
 import sys
@@ -77,7 +76,7 @@ class Reproduction:
         job = self._job(name, candidate, {"UNSTALL_STALL_AFTER": str(self.stall_after)})
         statuses = server(job).statuses
         self._check("the watchdog ends the job", None not in statuses and any(statuses))
-        reports = [json.loads(path.read_text()) for path in job.folder.glob("results/unstall_reports/*/report.json")]
+        reports = job.reports()
         self._check("names the cause", len(reports) == 1 and names_the_cause(candidate, reports[0]))
         for report in reports:
             print(f"         {report['kind']}: {report['summary']}")

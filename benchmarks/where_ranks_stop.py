@@ -3,11 +3,11 @@
     PYTHONPATH=/path/to/apex python benchmarks/where_ranks_stop.py [--fault NAME]... [--place NAME]... [OVERRIDE]...
 
 The job has eight ranks at TP=4, apex's own distributed Adam, and overlap off. The GPUs are emulated, and the way in
-which a ring is cut is our model of NCCL.
+which a ring is cut is our model of NCCL. With --watched, it exits with 1 if a verdict is wrong or missing.
 """
 
 import importlib.util
-import json
+import sys
 import tempfile
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +30,7 @@ OVERRIDES = [
     *("+model.optim.bucket_cap_mb=0.01", "trainer.max_steps=8"),
 ]
 FAULTS = ("stuck_kernel", "dead_link", "send_limit")
+IN_TENSOR_GROUPS = ("forward_all_gather", "backward_reduce_scatter", "layer_norm_all_reduce")
 IN_DATA_GROUPS = ("loss_all_reduce", "gradient_reduce_scatter", "parameter_all_gather")
 # Before or in the loss's broadcast, which goes 7, 0, 1, ... 6, it matters which rank a fault strikes.
 STRUCK_RANKS = {"backward_reduce_scatter": (1, 5), "loss_broadcast": (0, 2, 4, 7)}
@@ -42,6 +43,15 @@ class Trial:
     place: str
     rank: int | None
     """Whose kernel sticks, or into which the link dies. The send limit strikes every data group at once."""
+
+    @property
+    def group(self) -> list[int]:
+        """The ranks whose collective it strikes."""
+        if self.rank is not None and self.place in IN_TENSOR_GROUPS:
+            return [rank for rank in range(RANKS) if rank // 4 == self.rank // 4]
+        if self.rank is not None and self.place in IN_DATA_GROUPS:
+            return [rank for rank in range(RANKS) if rank % 4 == self.rank % 4]
+        return list(range(RANKS))
 
 
 def trials(faults: tuple[str, ...], places: tuple[str, ...]) -> list[Trial]:
@@ -88,21 +98,24 @@ def where(job: Job, outcome: Outcome) -> str:
     return f"{in_log} | {in_timer} | {', '.join(others)} | {'**yes**' if as_reported else 'no'}"
 
 
-def verdicts(job: Job) -> str:
-    reports = [json.loads(path.read_text()) for path in job.folder.glob("results/unstall_reports/*/report.json")]
+def is_right(trial: Trial, report: dict[str, Any]) -> bool:
+    if trial.fault == "stuck_kernel":
+        return report["kind"] == "gpu_stall" and report["suspect_ranks"] == [trial.rank]
+    names_the_group = report["kind"] == "collective_stall" and report["stalled_ranks"] == trial.group
+    return names_the_group and not report["suspect_ranks"]
+
+
+def verdicts(reports: list[dict[str, Any]]) -> str:
     return " and ".join(
         f"{report['kind']}, suspects {report['suspect_ranks']}, stalled {report.get('stalled_ranks')}"
         for report in reports
     )
 
 
-def tabulate(chosen: list[Trial], overrides: tuple[str, ...], watched: bool, root: Path) -> None:
-    columns = [
-        "Fault",
-        "At",
-        "Rank",
-        *(["Verdict"] if watched else ["`self.log`", "Timer", "Elsewhere", "As reported"]),
-    ]
+def tabulate(chosen: list[Trial], overrides: tuple[str, ...], watched: bool, root: Path) -> bool:
+    """Returns whether no verdict was wrong or missing."""
+    findings = ["Verdict", "Right"] if watched else ["`self.log`", "Timer", "Elsewhere", "As reported"]
+    columns, all_are_right = ["Fault", "At", "Rank", *findings], True
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
     environment = {"UNSTALL_STALL_AFTER": str(WATCHDOG_SECONDS)} if watched else {"UNSTALL": "off"}
     still_seconds = 5 * WATCHDOG_SECONDS if watched else GRACE_SECONDS + 1
@@ -112,8 +125,15 @@ def tabulate(chosen: list[Trial], overrides: tuple[str, ...], watched: bool, roo
             folder = root / f"{trial.fault}-{trial.place}-{rank}"
             job = Job(folder, RANKS, [*OVERRIDES, *overrides], partial(callbacks, trial, folder), still_seconds)
             outcome = run(job)
-            found = (verdicts(job) or "none") if watched else where(job, outcome)
+            if watched:
+                reports = job.reports()
+                right = bool(reports) and all(is_right(trial, report) for report in reports)
+                found = f"{verdicts(reports) or 'none'} | {'yes' if right else '**no**'}"
+                all_are_right &= right
+            else:
+                found = where(job, outcome)
             print(f"| {trial.fault} | {trial.place} | {rank} | {found} |", flush=True)
+    return all_are_right
 
 
 @click.command(help=__doc__)
@@ -130,13 +150,20 @@ def main(
     apex = importlib.util.find_spec("apex")
     if apex is None or "standins" in str(apex.origin):
         raise click.ClickException("Put NVIDIA's apex source, at tag 23.09, on PYTHONPATH. PyPI's apex is unrelated.")
+    chosen = trials(faults, tuple(place for place in places if not (watched and place == "preemption_broadcast")))
+    if not chosen:
+        raise click.UsageError(
+            "No such trial: the send limit strikes only in data groups, and with unstall a vote replaces the "
+            "preemption broadcast."
+        )
     with tempfile.TemporaryDirectory() as spare:
         if out:
             out.mkdir(parents=True, exist_ok=True)
         try:
-            tabulate(trials(faults, places), overrides, watched, Path(tempfile.mkdtemp(dir=out or spare)).resolve())
+            passed = tabulate(chosen, overrides, watched, Path(tempfile.mkdtemp(dir=out or spare)).resolve())
         except JobFailed as error:
             raise click.ClickException(str(error)) from None
+    sys.exit(0 if passed else 1)
 
 
 if __name__ == "__main__":

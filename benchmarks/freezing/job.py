@@ -3,6 +3,7 @@
 import faulthandler
 import gc
 import importlib
+import json
 import multiprocessing
 import os
 import re
@@ -65,6 +66,10 @@ class Job:
     still_seconds: float
     """The job hangs if no rank's stack changes for this long."""
     environment: dict[str, str] = field(default_factory=dict)
+
+    def reports(self) -> list[dict[str, Any]]:
+        """The watchdog's."""
+        return [json.loads(path.read_text()) for path in self.folder.glob("results/unstall_reports/*/report.json")]
 
     def failure(self, what: str) -> JobFailed:
         return JobFailed(f"{(self.folder / 'job.log').read_text(errors='replace')[-3000:]}\n{self.folder.name} {what}.")
