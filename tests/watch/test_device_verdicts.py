@@ -89,6 +89,13 @@ def test_with_no_later_collective_the_second_line_is_the_one_that_waits_on_the_h
     assert Report.of(evidence).verdict.place == "between forward (a.py:1) and training_step (a.py:5)"
 
 
+def test_a_stuck_gpu_is_said_to_miss_its_next_collective_though_some_peers_have_passed_that():
+    evidence = report_on("012. 01", "", "012").evidence
+    assert "Waiting for it there: rank 0." in Report.of(evidence).verdict.summary
+    evidence.processes[1].device.next = Collective("012", 8, "ALLREDUCE", HERE)
+    assert "Waiting for it there: rank 2." in Report.of(evidence).verdict.summary
+
+
 @pytest.mark.parametrize(
     ("gpus", "words"),
     [

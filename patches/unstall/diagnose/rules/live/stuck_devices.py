@@ -62,7 +62,9 @@ def gpu_stall(job: Job) -> Verdict | None:
     waits = job.devices.waiting_for(stuck[0]) if device else []
     if device is None or not device.sees_all or not waits or _has_an_unasked_neighbour(stuck[0], job):
         return None
-    process, wait = stuck[0], waits[0]
+    # The peers before it in a broadcast's ring go on, and wait in a later collective.
+    missed_first = job.devices.waits.get((device.next.group, device.next.sequence)) if device.next else None
+    process, wait = stuck[0], missed_first if missed_first and missed_first in waits else waits[0]
     summary = (
         f"{device.gpu} on {process.host}, of {process.name}, never reached {describe(wait.collective)}, and waits in "
         f"no other collective. Waiting for it there: {names(wait.blocked)}."
