@@ -58,14 +58,14 @@ def _call_site(frame: FrameType | None) -> str:
 
 
 def _is_a_wrapper(frame: FrameType | None) -> bool:
-    """Tools put a few frames of their own between `torch.distributed`'s functions and a process group's methods.
+    """Tools put a few frames of their own between torch's functions and the native ones that those call.
 
-    They wrap `torch.cuda.synchronize` too.
+    We know of that for `torch.distributed`'s collectives and for `torch.cuda.synchronize`.
     """
-    if frame and frame.f_code.co_name == "synchronize":
-        return True
-    for _ in range(4):
-        frame = frame.f_back if frame else None
-        if frame and frame.f_code.co_filename.endswith("distributed_c10d.py"):
+    for _ in range(5):
+        if frame and (
+            frame.f_code.co_name == "synchronize" or frame.f_code.co_filename.endswith("distributed_c10d.py")
+        ):
             return True
+        frame = frame.f_back if frame else None
     return False
