@@ -45,7 +45,7 @@ def time_and_watch_around_a_capture(rank):
     before, into = StreamInterval(), StreamInterval()
     occupy(0.2)
     before.stop()
-    progress.end_batch(1)
+    progress.end_batch(1, step=1)
     with ThreadPoolExecutor() as watchdog, event_calls_while_capturing() as calls:
         with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
             within, out_of = StreamInterval(), StreamInterval()
@@ -54,10 +54,10 @@ def time_and_watch_around_a_capture(rank):
             within.stop()
             readings = [float(before), float(into), float(within)]
             assert not before.finished()
-            progress.end_batch(2)
-            looks = [watchdog.submit(progress.look).result()]
+            progress.end_batch(2, step=2)
+            looks = [watchdog.submit(progress.look, None).result()]
         out_of.stop()
-        looks.append(watchdog.submit(progress.look).result())
+        looks.append(watchdog.submit(progress.look, None).result())
     assert all(seconds > 0 for seconds in [*readings, float(out_of)])
     assert float(before) > 0.05  # the device's time again
     return calls, looks
@@ -65,7 +65,8 @@ def time_and_watch_around_a_capture(rank):
 
 @pytest.mark.portable
 def test_timers_and_the_watchdog_hold_still_during_a_capture_and_only_then():
-    assert results(time_and_watch_around_a_capture, 1) == [([], [{}, {"done": 1, "busy": False}])]
+    afterwards = {"done": 1, "step": 1, "busy": False, "marks": None}
+    assert results(time_and_watch_around_a_capture, 1) == [([], [{}, afterwards])]
 
 
 class Replaying(Toy):
