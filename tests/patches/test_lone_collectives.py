@@ -15,6 +15,7 @@ from ranks import results
 from toys import Toy, batches, fit, fit_counting_syncs
 from unstall.fixes.lightning import requeue
 
+DDP = pl.strategies.DDPStrategy
 WATCHERS = ["watchdog", "first_error"]
 GLOO = {"accelerator": "cpu", "devices": 2, "strategy": "ddp"}
 NCCL = {"devices": 2, "strategy": "ddp"}
@@ -237,10 +238,31 @@ class SkipsReductions(Uneven):
         self.optimizers().step()
 
 
-def uneven_under_slurm(rank, folder, model):
+class TrainsAProbeOnRankZero(SkipsReductions):
+    def train_dataloader(self):
+        return batches(4)
+
+    def training_step(self, batch, batch_idx):
+        super().training_step(batch, batch_idx)
+        if self.global_rank == 0:
+            self.manual_backward(torch.ones((), requires_grad=True) * 2)
+
+
+class NeverReduces(pl.strategies.DDPStrategy):
+    """Each rank trains a member of an ensemble."""
+
+    def configure_ddp(self):
+        pass
+
+    def training_step(self, *args):
+        return self.lightning_module.training_step(*args)
+
+
+def uneven_under_slurm(rank, folder, model, strategy):
     def train():
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        trainer = pl.Trainer(max_epochs=2, use_distributed_sampler=False, limit_val_batches=0, **quiet, **GLOO)
+        layout = GLOO | {"strategy": strategy()}
+        trainer = pl.Trainer(max_epochs=2, use_distributed_sampler=False, limit_val_batches=0, **quiet, **layout)
         trainer.fit(module := model())
         if rank == 0:
             torch.distributed.barrier()
@@ -254,7 +276,36 @@ def uneven_under_slurm(rank, folder, model):
 
 
 @pytest.mark.skipif(Version(pl.__version__) >= Version("2.5.2"), reason="stock broadcasts in every step")
-@pytest.mark.parametrize("model", [Joins, SkipsReductions])
-def test_the_vote_never_pairs_with_a_collective_of_a_job_with_uneven_data(tmp_path, model):
-    for patched, stock in results(uneven_under_slurm, 2, str(tmp_path), model):
+@pytest.mark.parametrize(
+    ("model", "strategy"),
+    [(Joins, DDP), (SkipsReductions, DDP), (TrainsAProbeOnRankZero, DDP), (Uneven, NeverReduces)],
+)
+def test_the_vote_never_pairs_with_a_collective_of_a_job_whose_ranks_differ(tmp_path, model, strategy):
+    for patched, stock in results(uneven_under_slurm, 2, str(tmp_path), model, strategy):
         assert patched == stock
+
+
+class ReducesBetweenSteps(Toy):
+    """Rank 0 does so at the end of one step, and rank 1 at the start of the next."""
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.reduce_if((self.global_rank, batch_idx) == (0, 2))
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.reduce_if((self.global_rank, batch_idx) == (1, 3))
+
+    def reduce_if(self, is_due):
+        if is_due:
+            self.total = torch.ones(1, device=self.device)
+            torch.distributed.all_reduce(self.total)
+
+
+def reduce_between_timed_steps(rank):
+    unstall.apply(skip=WATCHERS)
+    fit(model := ReducesBetweenSteps(), max_time={"days": 1}, **NCCL)
+    return model.total.item()
+
+
+@pytest.mark.skipif(Version(pl.__version__) >= Version("2.5.2"), reason="stock broadcasts between the two hooks")
+def test_the_steps_vote_takes_the_place_of_stocks_broadcast_among_the_programs_collectives():
+    assert results(reduce_between_timed_steps, 2) == [2, 2]

@@ -1,9 +1,10 @@
 """Callbacks that may stop or checkpoint a job each broadcast a flag every step, and wait for it.
 
-They put their questions here instead. One all-reduce at the end of the step carries them all, and is read a step
-later. The lag is fixed, so every rank acts on the same step.
+They put their questions here instead. One all-reduce carries them all, and is read a step later. The lag is fixed, so
+every rank acts on the same step.
 
-The all-reduce is made only in a step in which stock would have broadcast, so it asks no more of the ranks than stock.
+The all-reduce is made only where stock would have broadcast: at the step's last question. Anywhere else, a collective
+of the program's could come before it on one rank and after it on another.
 """
 
 from collections.abc import Callable, Hashable
@@ -19,8 +20,15 @@ from unstall.ranks.vote import Vote
 
 @dataclass
 class _Ballot:
+    """One run's questions. Each is known by the id of the callback that asks it."""
+
     opinions: dict[Hashable, bool] = field(default_factory=dict)
-    last_vote: Vote | None = None
+    """This rank's, since the last all-reduce."""
+    votes: dict[Hashable, Vote] = field(default_factory=dict)
+    """The latest that carried each question."""
+    latest_question: int | None = None
+    closing_question: int | None = None
+    """The last to be asked in the previous step."""
     is_cast_before_steps: bool = False
 
 
@@ -50,8 +58,12 @@ def any_rank_said_yes(trainer: Any, callback: Any, opinion: bool) -> bool:
     if not can_vote(trainer) or engine.settings.vote_lag == 0:
         return Vote({question: opinion}, trainer.strategy.root_device).carried(question)
     ballot = _ballots[trainer]
-    ballot.opinions[question] = opinion
-    return ballot.last_vote is not None and ballot.last_vote.carried(question)
+    last_vote = ballot.votes.get(question)
+    ballot.opinions[question], ballot.latest_question = opinion, question
+    # A new question may be the step's last, for all that we know, so it is cast at once.
+    if not ballot.is_cast_before_steps and (last_vote is None or question == ballot.closing_question):
+        _cast(trainer)
+    return last_vote is not None and last_vote.carried(question)
 
 
 def cast_before_step(trainer: Any) -> None:
@@ -63,13 +75,14 @@ def cast_before_step(trainer: Any) -> None:
 def _cast(trainer: Any) -> None:
     ballot = _ballots[trainer]
     if ballot.opinions:
-        ballot.last_vote, ballot.opinions = Vote(ballot.opinions, trainer.strategy.root_device), {}
+        ballot.votes |= dict.fromkeys(ballot.opinions, Vote(ballot.opinions, trainer.strategy.root_device))
+        ballot.opinions = {}
 
 
 def _on_batch_end(original: Callable[..., None], connector: Any) -> None:
     ballot = _ballots.get(connector.trainer)
-    if ballot and not ballot.is_cast_before_steps:
-        _cast(connector.trainer)
+    if ballot:
+        ballot.closing_question = ballot.latest_question
     original(connector)
 
 
