@@ -6,9 +6,6 @@ the logs, and keep the destructors from running: the operating system frees all 
 """
 
 import atexit
-import contextlib
-import math
-import os
 import sys
 import threading
 import time
@@ -17,26 +14,20 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from unstall import settings
 from unstall.device.lazy_torch import torch
 from unstall.engine import Patch, Target, engine
-from unstall.errors import UnstallError
 from unstall.fixes.torch import NEW_GROUP, TORCH, is_nccl
 from unstall.messages import warn
 from unstall.ranks import leaving
 from unstall.ranks.store import Barrier, attempt_store
-
-LIMIT_VARIABLE = "UNSTALL_TEARDOWN_SECONDS"
 
 _groups: "weakref.WeakKeyDictionary[Any, timedelta]" = weakref.WeakKeyDictionary()  # each with its timeout
 _given_up = False
 
 
 def teardown_limit() -> float:
-    text = os.environ.get(LIMIT_VARIABLE, "").strip() or "60"
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise UnstallError(f"{LIMIT_VARIABLE} is {text!r}. It must be a number of seconds above 0.")
+    return settings.given("teardown_seconds", None, 60).seconds()
 
 
 def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
