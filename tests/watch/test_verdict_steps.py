@@ -1,5 +1,7 @@
 """The four steps of a live verdict, and the rule for when an exception is a failure, each by a table."""
 
+import re
+
 import pytest
 
 from faulting.simulated import WAITS, WORKS, history, snapshot
@@ -14,6 +16,7 @@ from unstall.watch import record
 from unstall.watch.limits import Limit, Limits
 from unstall.watch.monitor.action import Action, Situation, action_for
 from unstall.watch.monitor.judgement import judge
+from unstall.watch.monitor.notice import notice_text
 from unstall.watch.record import Error, Leaving, Phase
 from unstall.watch.settings import WatchSettings
 
@@ -169,6 +172,8 @@ def test_an_exception_is_a_failure_only_on_proof(ranks, is_a_failure):
         ({"exit_after": "1h"}, (10, 60, 3600)),
         ({"exit_after": 30}, (10, 30, 30)),
         ({"stall_after": 90, "exit_after": 200}, (90, 90, 200)),
+        ({"stall_after": 90, "report_after": 200}, (200, 200, 90)),
+        ({"stall_after": 90, "report_after": 200, "on_stall": "exit"}, (90, 90, 90)),
     ],
 )
 def test_the_steps_two_limits_are_set_apart(chosen, limit):
@@ -191,6 +196,49 @@ def test_advice_names_the_setting_in_the_form_that_this_user_can_use(form, phase
     limits.settings = WatchSettings(form=form)
     report = judge([snapshot(0, 2, WAITS, phase), snapshot(1, 2, WORKS, phase)], limits, may_end=False).report
     assert setting in " ".join(report.advice)
+
+
+@pytest.mark.parametrize("on_stall", ["report", "exit"])
+@pytest.mark.parametrize(
+    ("chosen", "phase"),
+    [
+        ({}, Phase.STEP),
+        ({"stall_after": 5}, Phase.STEP),
+        ({"stall_after": "1h"}, Phase.STEP),
+        ({"exit_after": "5h"}, Phase.STEP),
+        ({"limits": {"checkpoint": "6h"}}, Phase.CHECKPOINT),
+    ],
+)
+def test_following_the_advice_puts_off_the_verdict_and_never_hastens_the_exit(monkeypatch, chosen, phase, on_stall):
+    limits = Limits()
+    limits.settings = WatchSettings.choose(on_stall=on_stall, **chosen)
+    before = limits.of(phase)
+    report = judge([snapshot(0, 2, WAITS, phase), snapshot(1, 2, WORKS, phase)], limits, may_end=False).report
+    for name, value in re.findall(r"(UNSTALL_\w+)=([\w=]+)", " ".join(report.advice)):
+        monkeypatch.setenv(name, value)
+    limits.settings = WatchSettings.choose(on_stall=on_stall, **chosen)
+    assert limits.of(phase).report > before.report and limits.of(phase).exit >= before.exit
+
+
+def test_the_line_names_the_rank_that_is_waited_for_although_it_is_busy_on_its_gpu():
+    ranks = [snapshot(rank, 3, WAITS if rank else WORKS) for rank in range(3)]
+    for each in ranks:
+        each.histories["0"], each.device["busy"] = history(range(3), 5000 + (each.rank > 0)), True
+    found = judge(ranks, Limits(), may_end=False)
+    assert not found.report.suspect_ranks
+    assert notice_text(found, 0).startswith("waiting for rank 0 in training_step")
+
+
+@pytest.mark.parametrize(
+    ("error", "suspects"),
+    [("ncclInvalidUsage: invalid usage", [1]), ("ncclRemoteError: remote process exited or a network error", [])],
+)
+def test_an_nccl_error_on_one_rank_is_quoted_and_blames_that_rank_unless_it_points_elsewhere(error, suspects):
+    ranks = with_an_error_on_rank_one(WAITS, WORKS, True, error=Error.FAILED)
+    ranks[1].error |= {"types": ["DistBackendError", "Exception"], "message": error, "is_symptom": True}
+    report = judge(ranks, Limits(), may_end=False).report
+    assert (report.verdict.kind.value, report.suspect_ranks) == ("network_or_nccl", suspects)
+    assert f"on rank 1: DistBackendError: {error}" in report.verdict.summary
 
 
 @pytest.mark.parametrize(

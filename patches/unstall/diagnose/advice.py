@@ -1,5 +1,7 @@
 """What to do next: the likely cause, the fix, and the versions concerned."""
 
+import math
+
 from unstall.diagnose.causes import cause_in
 from unstall.diagnose.evidence import Evidence, Sign
 from unstall.diagnose.frameworks import framework_advice
@@ -118,12 +120,24 @@ _MAY_ONLY_BE_SLOW = (
     *(Kind.MISSING_RANK, Kind.HOST_STALL, Kind.DATALOADER_STALL, Kind.CHECKPOINT_STALL, Kind.DATASET_INDEX_BUILD),
     *(Kind.TEARDOWN_HANG, Kind.GPU_STALL),
 )
-# How the user sets the watchdog -> how to raise the step's report limit, its exit limit, and another phase's two.
+# How the user sets the watchdog -> how to raise the step's report limit, both its limits, and another phase's two.
 _LIMIT_SETTINGS = {
-    "flag": ("--report-after 10m", "--exit-after", "--limit {}=4h"),
-    "variable": ("UNSTALL_REPORT_AFTER=10m", "UNSTALL_EXIT_AFTER", "UNSTALL_LIMITS={}=4h"),
-    "argument": ('unstall.apply(report_after="10m")', "exit_after", 'unstall.apply(limits={{"{}": "4h"}})'),
-    "key": ("++unstall.report_after=10m", "unstall.exit_after", "++unstall.limits.{}=4h"),
+    "flag": ("--report-after {report}", "--report-after {report} --exit-after {exit}", "--limit {phase}={exit}"),
+    "variable": (
+        "UNSTALL_REPORT_AFTER={report}",
+        "UNSTALL_REPORT_AFTER={report} UNSTALL_EXIT_AFTER={exit}",
+        "UNSTALL_LIMITS={phase}={exit}",
+    ),
+    "argument": (
+        'unstall.apply(report_after="{report}")',
+        'unstall.apply(report_after="{report}", exit_after="{exit}")',
+        'unstall.apply(limits={{"{phase}": "{exit}"}})',
+    ),
+    "key": (
+        "++unstall.report_after={report}",
+        "++unstall.report_after={report} ++unstall.exit_after={exit}",
+        "++unstall.limits.{phase}={exit}",
+    ),
 }
 
 
@@ -177,13 +191,21 @@ def _has_started(evidence: Evidence) -> bool:
 
 def _raise_the_limit(settings: dict[str, str]) -> str:
     """Names the setting in the form that this job's user can use. Reports of version 0.1.0 do not say which."""
-    report_after, exit_after, limit = _LIMIT_SETTINGS.get(
-        settings.get("limits_set_by", ""), _LIMIT_SETTINGS["variable"]
-    )
+    report_alone, both, of_a_phase = _LIMIT_SETTINGS.get(settings.get("limits_set_by", ""), _LIMIT_SETTINGS["variable"])
     phase = settings.get("limited_phase", "step")
-    if phase == "step":
-        return f"If the work is only slow, allow a step more time: {report_after}. {exit_after} sets when a job ends."
-    return f"If the work is only slow, allow this phase more time: {limit.format(phase)}."
+    report_limit, exit_limit = (_seconds(settings.get(name, "")) for name in ("report_limit", "exit_limit"))
+    if phase != "step":
+        setting = of_a_phase.format(phase=phase, exit=f"{max(4, exit_limit // 3600 + 1)}h")
+        return f"If the work is only slow, allow this phase more time: {setting}."
+    minutes = max(10, math.ceil(2 * report_limit / 60))
+    setting = (both if "exit_limit_is_set" in settings else report_alone).format(
+        report=f"{minutes}m", exit=f"{max(3 * minutes, math.ceil(exit_limit / 60))}m"
+    )
+    return f"If the work is only slow, allow a step more time: {setting}."
+
+
+def _seconds(text: str) -> int:
+    return int(text) if text.isdecimal() else 0
 
 
 def _nccl_findings(settings: dict[str, str]) -> list[str]:

@@ -14,8 +14,12 @@ _ANY_SOCKET = re.compile(
 )
 _TALKS_TO_PEERS = ("torch.distributed", "torch.autograd", "torch.nn.parallel", "unstall.")
 _OWN = re.compile(r"out of memory|DataLoader worker")
-_LOCAL_TO_NCCL = re.compile(r"nccl(?:System|Internal|UnhandledCuda)Error|unhandled (?:system|cuda) error")
-_CAUSED_BY_A_PEER = re.compile(r"(?i)remote|peer|timed? ?out|abort|connection (?:closed|reset|refused)|broken pipe")
+_LOCAL_TO_NCCL = re.compile(
+    r"nccl(?:System|Internal|UnhandledCuda)Error|ncclInvalid(?:Usage|Argument)|unhandled (?:system|cuda) error"
+)
+_CAUSED_BY_A_PEER = re.compile(
+    r"(?i)remote|peer|duplicate gpu|timed? ?out|abort|connection (?:closed|reset|refused)|broken pipe"
+)
 
 
 def causes(error: BaseException) -> list[BaseException]:

@@ -64,7 +64,8 @@ class Limits:
         chosen_report, chosen_exit = self.settings.report_limits.get(name), self.settings.exit_limits.get(name)
         report = chosen_report or max(floor.report, _REPORT_FACTOR * slowest)
         exit_ = chosen_exit or max(floor.exit, _EXIT_FACTOR * slowest, report)
-        report = min(report, exit_)  # no job is ended without a verdict
+        if not chosen_report or self.settings.on_stall == "exit":
+            report = min(report, exit_)  # no job is ended without a verdict
         # Someone who has said how long a step may take needs no line before then.
         notice = report if chosen_report else min(report, max(floor.notice, _REPORT_FACTOR * slowest))
         return Limit(notice, report, exit_)

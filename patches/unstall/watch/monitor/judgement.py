@@ -59,7 +59,7 @@ def judge(snapshots: list[Snapshot], limits: Limits, may_end: bool, state: Stall
     phase = limited_phase([rank for rank in ranks if not rank.snapshot.is_dead], limits)
     evidence.settings["limits_set_by"] = limits.settings.form
     if phase is not Phase.OUTSIDE:
-        evidence.settings["limited_phase"] = phase.name.lower()
+        evidence.settings |= _limit_for_advice(phase, limits)
     report = Report.of(evidence)
 
     limit, state = limits.of(phase), state or StallCheckState()
@@ -72,6 +72,14 @@ def judge(snapshots: list[Snapshot], limits: Limits, may_end: bool, state: Stall
         state = state._replace(has_broken_link=True)
     situation = _situation(report, ranks, limit, misses_a_node=0 < state.unanswered < _MOST_UNANSWERED_CHECKS)
     return Judgement(report, ranks, situation, action_for(situation, may_end), state)
+
+
+def _limit_for_advice(phase: Phase, limits: Limits) -> dict[str, str]:
+    """Advice must name a time above the present limits, and both settings if the user's exit limit would stay."""
+    name, limit = phase.name.lower(), limits.of(phase)
+    facts = {"limited_phase": name, "report_limit": f"{limit.report:.0f}", "exit_limit": f"{limit.exit:.0f}"}
+    ends_at_a_set_time = name in limits.settings.exit_limits and limits.settings.on_stall == "exit"
+    return facts | {"exit_limit_is_set": "1"} if ends_at_a_set_time else facts
 
 
 def _situation(report: Report, ranks: list[SeenRank], limit: Limit, misses_a_node: bool) -> Situation:

@@ -2,6 +2,8 @@
 
 import time
 
+from unstall.diagnose.rules.live.job import Job
+from unstall.diagnose.rules.live.states import State
 from unstall.majority import camps, name_ranks
 from unstall.watch.monitor.judgement import Judgement
 from unstall.watch.monitor.live_evidence import SeenRank
@@ -13,7 +15,7 @@ def notice_text(found: Judgement, now: float) -> str:
     since = f"since {time.strftime('%H:%M:%S', time.localtime(now - waited))} ({waited:,.0f} s)"
     living = [rank for rank in found.ranks if not rank.snapshot.is_dead]
     moving = [rank for rank in living if rank.snapshot.quiet < waited / 2]
-    suspect_ranks = set(found.report.suspect_ranks)
+    suspect_ranks = set(found.report.suspect_ranks) or _awaited(found)
     suspects = [rank for rank in found.ranks if rank.snapshot.rank in suspect_ranks]
     outlook = f"That may only be slow work. A verdict follows if nothing moves for {limit.report:,.0f} s."
     if suspects and not any(rank.snapshot.quiet < waited / 2 for rank in suspects):
@@ -22,6 +24,12 @@ def notice_text(found: Judgement, now: float) -> str:
         return f"waiting for {_who_and_where(moving, found)}, {since}. Work there is still moving, so the job goes on."
     largest = camps(living, lambda rank: rank.snapshot.stack)[0]
     return f"no rank has moved {since}, with {_who_and_where(largest, found)}. {outlook}"
+
+
+def _awaited(found: Judgement) -> set[int]:
+    """Return the ranks that others wait for, and that are in no collective. They may be at work on their GPUs."""
+    job = Job.of(found.report.evidence)
+    return {rank for rank in job.graph.awaited if job.ranks[rank].state is State.ON_GPU}
 
 
 def _who_and_where(ranks: list[SeenRank], found: Judgement) -> str:

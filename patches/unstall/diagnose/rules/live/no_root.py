@@ -6,7 +6,7 @@ from unstall.diagnose.rules.live.job import Job, processes
 from unstall.diagnose.rules.live.states import State
 from unstall.diagnose.rules.live.stuck_devices import why_the_marks_cannot_tell
 from unstall.diagnose.rules.quotes import STOPPED_WAITING, stack_sources, wait_sources
-from unstall.diagnose.verdict import Confidence, Kind, Verdict
+from unstall.diagnose.verdict import Confidence, Kind, Verdict, names
 
 _IN_TRAINING = (Phase.STARTUP, Phase.STEP)
 
@@ -48,7 +48,12 @@ def communication_failed(job: Job) -> Verdict | None:
     errors = [event.source for event in job.evidence.saw(*STOPPED_WAITING)]
     if not (_all_were_heard(job) and job.all_wait and errors):
         return None
-    summary = "Communication failed, and no rank is seen to have died, lagged or differed first."
+    failed = [process for process in job.evidence.processes if process.saw(*STOPPED_WAITING)]
+    summary = (
+        f"Communication failed on {names(failed)}: {errors[0].text[:300].rstrip('.')}. "
+        if failed
+        else "Communication failed. "
+    ) + "No rank is seen to have died, lagged or differed first."
     return Verdict(Kind.NETWORK_OR_NCCL, Confidence.MEDIUM, summary, [], errors[:2])
 
 
