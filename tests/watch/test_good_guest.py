@@ -2,18 +2,24 @@
 
 import ctypes
 import faulthandler
+import gc
 import os
 import re
 import resource
 import shutil
 import signal
+import socket
 import subprocess
 import sys
+import threading
 import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from watched_jobs import FAULT_STEP, line_of, reports_under, watch
 
 import unstall
@@ -22,9 +28,11 @@ from toys import Toy, fit
 from unstall.watch import node_folder, record
 from unstall.watch.inside import session
 from unstall.watch.inside.monitor_start import monitor_pid
+from unstall.watch.inside.recorder import Recorder
 from unstall.watch.monitor import processes
 
 _PR_SET_CHILD_SUBREAPER = 36
+GLOO = {"accelerator": "cpu", "devices": 2, "strategy": "ddp"}
 
 
 def test_a_trial_that_the_ranks_prune_far_apart_gets_no_verdict(tmp_path):
@@ -94,6 +102,79 @@ def test_a_program_can_wait_for_its_children_and_the_monitor_ends_with_it(adopts
         assert time.monotonic() < deadline
         time.sleep(0.05)
     assert not folder.exists()
+
+
+def count_threads(rank):
+    def counts():
+        during = []
+        model = Toy(lambda *_: during.append(threading.active_count()))
+        fit(model, steps=1, enable_progress_bar=False, **GLOO)
+        return during, threading.active_count()
+
+    stock = counts()
+    unstall.apply()
+    return counts() == stock
+
+
+def test_a_program_that_joins_or_counts_its_threads_finds_none_of_ours():
+    assert results(count_threads, 2) == [True, True]
+
+
+def destroy_after_each_fold(rank):
+    gc.disable()
+    unstall.apply()
+    fit(Toy(lambda module, loss: module.log("loss", loss, sync_dist=True)), steps=2, **GLOO)
+    group = weakref.ref(torch.distributed.group.WORLD)
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+    deadline = time.monotonic() + 20
+    while rank == 0 and is_listening(int(os.environ["MASTER_PORT"])) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return group() is None and time.monotonic() < deadline
+
+
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_a_destroyed_process_group_and_its_store_are_freed_for_the_next_fold():
+    assert results(destroy_after_each_fold, 2) == [True, True]
+
+
+def test_ranks_that_end_by_os_exit_with_status_zero_get_no_verdict(tmp_path):
+    job = watch("EndsByOsExit", tmp_path, stall_after=None)
+    assert job.statuses == [0, 0, 0] and not job.reports, job.output
+
+
+def test_trainers_that_start_at_once_in_two_threads_share_one_recorder(monkeypatch):
+    made, both_are_in = [], threading.Barrier(2)
+    monkeypatch.setattr(session, "Recorder", lambda *args: made.append(time.sleep(0.5)) or Recorder(*args))
+    unstall.apply()
+    models = [Toy(lambda *_: both_are_in.wait(60)) for _ in range(2)]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda model: fit(model, steps=1, accelerator="cpu", enable_progress_bar=False), models))
+    assert len(made) == 1 and session.recorder.phase is record.Phase.OUTSIDE
+
+
+def test_a_save_in_another_thread_that_outlasts_the_run_leaves_no_step_open():
+    is_saving, may_finish = threading.Event(), threading.Event()
+
+    class SavesInAThread(Toy):
+        def on_train_batch_end(self, *args):
+            self.save = pool.submit(self.trainer.save_checkpoint, "late.ckpt")
+            assert is_saving.wait(60)
+
+        def on_save_checkpoint(self, checkpoint):
+            is_saving.set()
+            may_finish.wait(60)
+
+    unstall.apply()
+    with ThreadPoolExecutor() as pool:
+        fit(model := SavesInAThread(lambda *_: None), steps=1, accelerator="cpu")
+        may_finish.set()
+        model.save.result()
+    assert session.recorder.phase is record.Phase.OUTSIDE
 
 
 def set_a_handler_between_runs(rank):

@@ -90,8 +90,9 @@ def test_a_rank_that_cannot_answer_is_traced_to_its_line(tmp_path, name, kind, l
     assert line_of(line) in job.output.partition("Where:")[2].splitlines()[0]
 
 
-def test_a_rank_that_skips_the_gradients_all_reduce_is_named(tmp_path):
-    job = watch("DetachedLoss", tmp_path)
+@pytest.mark.parametrize("name", ["DetachedLoss", "DetachedLossBeforeALoggedValue"])
+def test_a_rank_that_skips_the_gradients_all_reduce_is_named(tmp_path, name):
+    job = watch(name, tmp_path)
     assert job.verdict[1] == [1] and "skipped DDP's all-reduce" in job.reports[0]["summary"]
 
 

@@ -341,6 +341,11 @@ class DetachedLoss(Healthy):
         return super().training_step(batch, step)
 
 
+class DetachedLossBeforeALoggedValue(DetachedLoss):
+    def on_train_batch_start(self, batch, step):
+        self.log("step", float(step), sync_dist=True)
+
+
 class SpinsOnOwnGroup(Healthy):
     def setup(self, stage):
         self.own = [torch.distributed.new_group([rank]) for rank in range(3)][self.global_rank]
@@ -393,6 +398,15 @@ class CaughtUploadError(Healthy):
         except ConnectionError:
             time.sleep(LIMIT + 3)  # retrying, while the others wait
         torch.distributed.barrier()
+
+
+class EndsByOsExit(Healthy):
+    """A common way round a teardown that hangs."""
+
+    def on_train_end(self):
+        if self.global_rank == 0:
+            time.sleep(LIMIT)
+        os._exit(0)
 
 
 class SamplesOnRankZero(Healthy):

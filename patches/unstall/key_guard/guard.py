@@ -97,6 +97,10 @@ class KeyGuard:
         made = {name: self._numbering.made(each.group) for name, each in self._groups.items()} if is_known else None
         self._undo.close()
         self._roll_call.leave(made)
+        # The roll call refers back to us, and such a cycle would keep the groups and their store alive until Python
+        # collects it. A program that destroys its process group and makes another would meet the old store's keys.
+        self._groups.clear()
+        del self._roll_call
 
     def watch(self, group: Any) -> None:
         """Check this group's calls from now on. None is the world."""

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from unstall.key_guard.comparison import FINISHED, UNKNOWN, Answer, Call, Comparison, compare
+from unstall.ranks.background import UnlistedThread
 from unstall.ranks.store import Store, poll_period, polls
 
 _LINGER_PERIODS = 10
@@ -46,8 +47,7 @@ class RollCall:
         self._in_use = threading.Lock()
         self._is_closed = False
         self._leaving = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="unstall-roll-call", daemon=True)
-        self._thread.start()
+        self._thread = UnlistedThread(self._serve)
 
     def meet(
         self, question: Question, members: Sequence[int], mine: Answer, when: str, limit: float

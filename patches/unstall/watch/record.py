@@ -35,7 +35,8 @@ from typing import Any, NamedTuple
     AWAITS_CHECK,  # set by a rank that has an error, and cleared by the monitor once it has checked the job
     DUMPS_ON_REQUEST,  # 1 while the signal that asks for stacks has our handler
     OWN_GROUP_CALLS,  # collectives in a group of one, which are not progress
-) = range(21)
+    SKIPPED_GRADIENTS_AT,  # the sequence number that DDP's all-reduce would have had in the last pass that made none
+) = range(22)
 
 
 class Phase(IntEnum):

@@ -5,6 +5,7 @@ The wrappers only write to the rank's record. None waits, and none changes what 
 
 import os
 import sys
+import threading
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -33,6 +34,7 @@ from unstall.watch.node_folder import short_hash
 from unstall.watch.record import Phase
 
 _running: Any = None  # the outermost trainer, while it runs
+_starting = threading.Lock()
 
 
 def _recorder_of(trainer: Any) -> Recorder | None:
@@ -80,17 +82,20 @@ def _start(trainer: Any) -> Recorder | None:
 
 def _run(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
     global _running
-    if _running is not None and session.recorder:  # a trainer inside a callback
-        with session.recorder.during(Phase.VALIDATION):
+    recorder = None
+    with _starting:  # a sweep may start trainers in several threads at once
+        outer = session.recorder if _running is not None else None
+        try:
+            recorder = None if outer else _start(trainer)
+        except Exception as error:  # such as a full /dev/shm, or a cluster plugin that knows no address
+            warn(f"this process runs without the watchdog: {error!r}")
+        if recorder:
+            _running = trainer
+    if outer:  # a trainer inside a callback, or in another thread
+        with outer.during(Phase.VALIDATION):
             return original(trainer, *args, **kwargs)
-    try:
-        recorder = _start(trainer)
-    except Exception as error:  # such as a full /dev/shm, or a cluster plugin that knows no address
-        warn(f"this process runs without the watchdog: {error!r}")
-        recorder = None
     if not recorder:
         return original(trainer, *args, **kwargs)
-    _running = trainer
     recorder.begin_run(trainer.strategy.root_device)
     try:
         result = original(trainer, *args, **kwargs)

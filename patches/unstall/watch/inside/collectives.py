@@ -25,6 +25,7 @@ from unstall.watch.record import (
     OWN_GROUP_CALLS,
     RING_ENTRIES,
     RING_START,
+    SKIPPED_GRADIENTS_AT,
     Record,
 )
 
@@ -73,6 +74,10 @@ class CollectiveLog:
             if self._backward is None:
                 self._backward = Binding(Slot(torch.autograd, "backward"), Target("backward", self._run_backward))
 
+    def end_run(self) -> None:
+        """Let go of the group of an announcement that came to nothing, since the program may now destroy it."""
+        self._gradients_group = None
+
     def _run_backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         group, self._gradients_group = self._gradients_group, None  # so that a nested backward pass writes nothing
         if group is None:
@@ -83,6 +88,7 @@ class CollectiveLog:
         with self.marks.around_gradients(group, channel, args[0]) if self.marks and args else nullcontext():
             result = original(*args, **kwargs)
         if issued_before is not None and _issued_by_torch(group) == issued_before:
+            self._record.fields[SKIPPED_GRADIENTS_AT] = channel.calls
             channel.calls -= 1
             self._record.issued[self._number(channel)] = channel.calls
             ENTRY.pack_into(self._record.memory, _OFFSETS[index % RING_ENTRIES], _UNLISTED, 0, 0, 0, 0, -1, 0)

@@ -4,11 +4,13 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from unstall.device.bus_id import pci_bus_id
+from unstall.engine.binding import Binding, Slot
+from unstall.engine.patch import Target
 from unstall.frames.owner import package_folders
 from unstall.nccl.last_warning import warning_reader
 from unstall.watch import node_folder, record
@@ -62,6 +64,7 @@ class Recorder:
                 raise
         self.fields = self._record.fields
         self.collectives = CollectiveLog(self._record)
+        self._os_exit = Binding(Slot(os, "_exit"), Target("_exit", self._note_os_exit))
         if about["world"] > 1:
             self.collectives.install()
 
@@ -70,6 +73,7 @@ class Recorder:
         if not in_fork:
             self.fields[record.LEAVING] = Leaving.UNWATCHED
             self._files.awaited.unlink(missing_ok=True)
+        self._os_exit.undo()
         self.collectives.remove()
         self.mark_collectives_on(None)
         self._responder.close(in_fork)
@@ -112,12 +116,14 @@ class Recorder:
 
     @contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
+        """Enter a phase and then go back, unless the trainer's thread has meanwhile moved on to another."""
         outer = self.phase
         self.enter(phase)
         try:
             yield
         finally:
-            self.enter(outer)
+            is_trainers_thread = threading.get_ident() == self._about["thread"]
+            self.enter(outer if is_trainers_thread or self.phase is phase else self.phase)
 
     def begin_run(self, device: Any) -> None:
         fields = self.fields
@@ -152,6 +158,7 @@ class Recorder:
     def end_run(self) -> None:
         """After the run and its exception handlers, if any ran."""
         self.fields[record.RUNS_DONE] = self.fields[record.RUNS_BEGUN]
+        self.collectives.end_run()
         self._arm_dumps()
         self.enter(Phase.OUTSIDE)
 
@@ -214,6 +221,14 @@ class Recorder:
             exit_status.write_at_exit(self._files.status)
             if has_peers and fields[record.ERROR] == Error.RAISED:
                 self._wait_for_the_monitor(_UNSURE_WAIT_SECONDS)
+
+    def _note_os_exit(self, original: Callable[[int], None], status: int) -> None:
+        """`os._exit` runs no exit function, so a rank that ends well by it would look as if it had been killed."""
+        with suppress(OSError, TypeError):
+            self._files.status.write_bytes(bytes([status & 0xFF]))
+            if status == 0:
+                self.fields[record.LEAVING] = Leaving.EXITING
+        original(status)
 
     def _wait_for_the_monitor(self, seconds: float) -> None:
         self.fields[record.AWAITS_CHECK] = 1

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -10,15 +9,19 @@ from typing import Any
 from unstall.device.runtime import DeviceError
 from unstall.frames import capture
 from unstall.frames.owner import package_folders
+from unstall.ranks.background import UnlistedThread
 from unstall.watch.inside.raised_error import RaisedError
 from unstall.watch.record import Files, write_json
 
 # Requests are one byte each. Any other value is a status to exit with.
 SEND_STACKS, QUIT, PRINT_ERROR = 0, 1, 2
 _DEVICE_SECONDS = 1.0
+_exit_at_once = os._exit  # without the recorder's wrapper, which is for the program's own calls
 
 
 class Responder:
+    """Serves the requests that the monitor writes to this rank's control FIFO."""
+
     def __init__(
         self,
         files: Files,
@@ -28,12 +31,11 @@ class Responder:
     ) -> None:
         self._files, self._error = files, error
         self._look_at_device, self._look_at_nccl = look_at_device, look_at_nccl
-        self._device_thread: threading.Thread | None = None
+        self._device_thread: UnlistedThread | None = None
         self._device_answer: dict[str, Any] = {}
         os.mkfifo(files.control)
         self._control = os.open(files.control, os.O_RDWR)
-        self.thread = threading.Thread(target=self._serve, name="unstall-responder", daemon=True)
-        self.thread.start()
+        self.thread = UnlistedThread(self._serve)
 
     def close(self, in_fork: bool) -> None:
         if not in_fork:
@@ -63,8 +65,7 @@ class Responder:
         }
         write_json(self._files.answer, answer)
         if self._device_thread is None or not self._device_thread.is_alive():
-            self._device_thread = threading.Thread(target=self._ask_device, name="unstall-device", daemon=True)
-            self._device_thread.start()
+            self._device_thread = UnlistedThread(self._ask_device)
             self._device_thread.join(_DEVICE_SECONDS)
             write_json(self._files.answer, answer | {"device": self._device_answer})
 
@@ -82,4 +83,4 @@ class Responder:
         for finish in (self._error.print_if_being_handled, lambda: sys.stdout.flush(), lambda: sys.stderr.flush()):
             with suppress(Exception):
                 finish()
-        os._exit(status)
+        _exit_at_once(status)

@@ -95,6 +95,6 @@ def _error_text(snapshot: Snapshot) -> str:
 
 def _how_it_died(status: int | None) -> str:
     if status is None:
-        return "it vanished with no trace, as after SIGKILL or os._exit"
+        return "it vanished with no trace, as after SIGKILL"
     names = {-number: number.name for number in signal.Signals}
     return f"ended by {names[status]}" if status in names else f"it exited with status {status}"

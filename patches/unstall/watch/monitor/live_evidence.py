@@ -144,7 +144,7 @@ def _add_short_epochs(seen: dict[int, SeenRank], awaited: set[int]) -> None:
 
 
 def _add_skipped_gradients(unmatched: UnmatchedCollective, seen: dict[int, SeenRank]) -> None:
-    """Mark the ranks that have finished the batch whose gradients others wait to reduce, and never reduced theirs."""
+    """Mark the ranks that have gone past the gradients which others wait to reduce, and never reduced theirs."""
     waiters = [seen[rank].snapshot for rank, call in unmatched.calls.items() if call and call.size == GRADIENTS]
     if not waiters:
         return
@@ -154,7 +154,9 @@ def _add_skipped_gradients(unmatched: UnmatchedCollective, seen: dict[int, SeenR
         history = snapshot.histories.get(unmatched.group)
         later_calls = history.between(unmatched.sequence, history.issued).calls if history else ()
         done = snapshot.fields[record.BATCHES_DONE]
-        if snapshot.run == waiters[0].run and done >= batch and all(call.size != GRADIENTS for call in later_calls):
+        is_one_short = done >= batch and all(call.size != GRADIENTS for call in later_calls)
+        made_another_call = unmatched.is_mismatch and snapshot.fields[record.SKIPPED_GRADIENTS_AT] == unmatched.sequence
+        if snapshot.run == waiters[0].run and (is_one_short or made_another_call):
             source = source_on(snapshot, f"has finished {done:,} batches, with fewer all-reduces of {GRADIENTS}")
             seen[rank].process.events.append(Event(Sign.SKIPPED_GRADIENTS, source))
 

@@ -143,9 +143,9 @@ class Snapshot:
 
     @property
     def died_silently(self) -> bool:
-        """Killed in the midst of training. Afterwards a script may well end with os._exit."""
+        """Killed in the midst of training, or gone from it by `os._exit` with a status other than 0."""
         in_training = self.phase not in (Phase.OUTSIDE, Phase.TEARDOWN)
-        return self.is_dead and in_training and not self.crash and self.error is None
+        return self.is_dead and in_training and not self.crash and self.error is None and self.status != 0
 
 
 def pack(snapshots: list[Snapshot]) -> dict[str, Any]:
