@@ -21,6 +21,8 @@ _ZIP_MAGIC = b"PK\x03\x04"
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One saved step, with all the files or folders that belong to it."""
+
     path: Path
     """As NeMo loads it, with no rank's folder."""
     parts: tuple[Path, ...]

@@ -45,6 +45,8 @@ class Progress(Enum):
 
 
 class Reading(NamedTuple):
+    """What the GPU's events show for one collective."""
+
     channel: Any
     sequence: int
     progress: Progress

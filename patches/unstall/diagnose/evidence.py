@@ -14,6 +14,8 @@ BY_THE_SCHEDULER = ("its time limit", "preemption", "a cancellation")  # `detail
 
 
 class Source(NamedTuple):
+    """Where a fact was found, for a report to quote."""
+
     file: str
     line: int = 0  # 0 where the file has no lines
     text: str = ""
@@ -74,6 +76,8 @@ class Sign(str, Enum):
 
 @dataclass(frozen=True, slots=True)
 class Event:
+    """Something that a log or the watchdog saw happen."""
+
     sign: Sign
     source: Source
     detail: str = ""
@@ -93,6 +97,8 @@ class Stack:
 
 @dataclass(frozen=True, slots=True)
 class Collective:
+    """One rank's call of one collective."""
+
     group: str  # the same on all members; starts with "?" where the log does not identify the group
     sequence: int | None
     operation: str  # as torch's watchdog spells it: ALLREDUCE, BROADCAST, ...
@@ -139,6 +145,8 @@ class DevicePosition:
 
 @dataclass(slots=True)
 class Process:
+    """All that is known about one rank, or about a process whose rank is not known."""
+
     rank: int | None = None  # global; None where the evidence does not give it
     label: str = ""  # names a process that has no rank
     host: str = ""
@@ -186,12 +194,15 @@ class Process:
 
 @dataclass(slots=True)
 class Evidence:
+    """All that is known about a job. The rules judge this, and a report stores it."""
+
     processes: list[Process] = field(default_factory=list)
     world_size: int | None = None
     groups: dict[str, list[int]] = field(default_factory=dict)  # global ranks of the members, where known
     events: list[Event] = field(default_factory=list)  # those that belong to no known process
     # nccl, torch, network, backend, model_parallel, launch_blocking, launcher, timeout_ms, longest_pause,
-    # shows_the_launch and uses_FRAMEWORK; from the watchdog also limited_phase and limits_set_by
+    # shows_the_launch and uses_FRAMEWORK; from the watchdog also limited_phase, limits_set_by, report_limit, exit_limit
+    # and exit_limit_is_set
     settings: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # caveats about the input
     machines: list[Machine] = field(default_factory=list)  # only from the watchdog

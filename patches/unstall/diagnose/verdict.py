@@ -42,6 +42,8 @@ SLOW_WORK = {
 
 
 class Confidence(str, Enum):
+    """How far the evidence bears a verdict out."""
+
     HIGH = "high"  # the evidence states it
     MEDIUM = "medium"  # inferred, and another reading is unlikely
     LOW = "low"  # inferred from little

@@ -15,6 +15,8 @@ LAYER_TITLES: dict[Layer, str] = {
 
 @dataclass(frozen=True)
 class Library:
+    """A package that we patch."""
+
     packages: tuple[str, ...]
     """Its import names. Each is a separate class tree, patched by itself if it is loaded."""
     versions: str
@@ -23,6 +25,8 @@ class Library:
 
 @dataclass(frozen=True)
 class Target:
+    """One function or name that a patch changes or relies on."""
+
     path: str
     """`module:function` or `module:Class.member`, a method or property. A leading dot stands for the package."""
     wrapper: Callable[..., Any] | None = None
@@ -38,6 +42,8 @@ class Target:
 
 @dataclass(frozen=True)
 class Patch:
+    """One fix. `unstall status` and the manual's table are made from these records."""
+
     name: str
     why: str
     """What goes wrong in stock, in one sentence."""
@@ -61,6 +67,8 @@ class Patch:
 
 @dataclass(frozen=True)
 class PatchStatus:
+    """Whether a patch is in force in this process, and why not."""
+
     name: str
     state: State
     """`waiting` is for an import; `skipped` does not fit this install; `off` was not asked for."""

@@ -31,6 +31,8 @@ class Doing(Enum):
 
 
 class Activity(NamedTuple):
+    """What one stack shows."""
+
     doing: Doing
     phase: Phase | None = None
     call: str = ""  # the function of torch.distributed that it is in

@@ -14,6 +14,8 @@ from types import FrameType
 
 
 class Owner(Enum):
+    """Whose code a frame or module is."""
+
     OURS = auto()
     LIBRARY = auto()
     USER = auto()

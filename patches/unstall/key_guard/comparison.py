@@ -23,7 +23,7 @@ class Call(NamedTuple):
     size: int = 0
     """In bytes, or 0 if it has none."""
     key: str = ""
-    """Of the logged value that it reduces, if any, as `describe_key` gives it."""
+    """The logged value that the call reduces, if any, as `describe_key` names it."""
     how: str = ""
     """The reduction and dtype."""
     site: str = ""
@@ -38,10 +38,12 @@ class Answer(NamedTuple):
 
     call: Call
     keys: tuple[str, ...] = ()
-    """Those that it has logged so far."""
+    """The keys that the rank has logged so far."""
 
 
 class Side(NamedTuple):
+    """The ranks that make one and the same call."""
+
     call: Call
     ranks: list[int]
 

@@ -23,7 +23,7 @@ class DeadlockCheck:
         return {name: channel.calls - self._at_start.get(name, 0) for name, channel in list(hook.channels.items())}
 
     def is_blocked_on(self, peer: int, peers_calls: dict[str, int]) -> bool:
-        """Ask again and again: it is true only once this rank has stayed so for a while, with no new call."""
+        """Return whether this rank has been blocked on `peer` for a while, with no new call. Poll it to time that."""
         mine, now = self.calls_made(), time.monotonic()
         is_ahead = any(
             self._needs(channel, peer) and mine.get(channel.name, 0) > peers_calls.get(channel.name, 0)

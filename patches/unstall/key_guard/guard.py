@@ -63,7 +63,7 @@ class _Group:
     history: deque[tuple[int, Call]] = field(default_factory=lambda: deque(maxlen=_HISTORY))
     forecast: Forecast = field(default_factory=Forecast)
     repeat: int = 0
-    """Of the last call in `history`: see `Question`."""
+    """How many earlier entries of `history` have the same number as its last."""
     paused_at: Question | None = None
     difference: Comparison | None = None
     """Set while the ranks' latest calls differ in their keys and yet pair. It is the first such comparison."""

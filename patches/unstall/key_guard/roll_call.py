@@ -29,13 +29,13 @@ class Question(NamedTuple):
     """How many calls were announced before under this number, and then not made."""
     asker: int
     call: Call
-    """The asker's own."""
+    """The call that the asker is about to make."""
     calls_made: dict[str, int]
-    """The asker's, by channel."""
+    """How many calls the asker has made in each channel."""
 
 
 class RollCall:
-    """`answer` runs in a thread, and returns None until this rank's call is known."""
+    """One rank's part in those meetings. `answer` runs in a thread, and returns None until the call is known."""
 
     def __init__(self, store: Store, rank: int, world_size: int, answer: Callable[[Question], Answer | None]) -> None:
         self._store, self._rank, self._world_size, self._answer = store, rank, world_size, answer

@@ -9,6 +9,8 @@ DDP_BUFFERS = "_distributed_broadcast_coalesced"  # a method of DistributedDataP
 
 
 class Method(NamedTuple):
+    """One method of ProcessGroup, and the operation that it starts."""
+
     name: str
     operation: str
     """`NO_OPERATION` if a call has no fixed partner among the other ranks' calls."""

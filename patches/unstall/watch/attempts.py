@@ -19,6 +19,8 @@ _RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 
 @dataclass(frozen=True)
 class Attempt:
+    """One failed run of a job, as `attempt.json` stores it."""
+
     command: str
     """A hash of the command line. Two jobs may share a report folder."""
     submission: str

@@ -40,6 +40,8 @@ from typing import Any, NamedTuple
 
 
 class Phase(IntEnum):
+    """The part of a run that a rank is in. Each has its own limits."""
+
     OUTSIDE = 0  # of the trainer
     STARTUP = 1  # up to the end of the first batch
     STEP = 2
@@ -49,6 +51,8 @@ class Phase(IntEnum):
 
 
 class Error(IntEnum):
+    """What is known about the exception that left a rank's last run."""
+
     NONE = 0
     LEFT = 1  # the trainer, by SystemExit or KeyboardInterrupt
     RAISED = 2  # the program may yet catch it
@@ -56,12 +60,16 @@ class Error(IntEnum):
 
 
 class Leaving(IntEnum):
+    """Whether a rank is on its way out."""
+
     NO = 0
     EXITING = 1
     UNWATCHED = 2  # the process goes on. The monitor sets this too, if it leaves first.
 
 
 class Entry(NamedTuple):
+    """One collective in the ring."""
+
     channel: int  # a group, or one direction between two of its members
     sequence: int  # within the channel, from 1
     site: int  # with the operation
@@ -98,6 +106,8 @@ class Files(NamedTuple):
 
 
 class Record:
+    """A mapping of one rank's record file."""
+
     def __init__(self, path: Path) -> None:
         with open(path, "r+b") as file:
             self.memory = mmap.mmap(file.fileno(), SIZE)

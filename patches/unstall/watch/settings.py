@@ -25,6 +25,8 @@ Duration = float | str
 
 @dataclass(frozen=True)
 class WatchSettings:
+    """The user's choices for the watchdog, parsed by `unstall.settings`."""
+
     report_limits: dict[str, float] = field(default_factory=dict)
     """Phase -> seconds without progress until a verdict. The limit of a phase that is left out adapts."""
     exit_limits: dict[str, float] = field(default_factory=dict)

@@ -30,6 +30,8 @@ class Absence(NamedTuple):
 
 @dataclass
 class WaitGraph:
+    """The ranks that others wait for, each with the collectives that it is missing from."""
+
     awaited: dict[int, list[Absence]] = field(default_factory=dict)
     """By rank, for the ranks that are missing from a collective."""
 

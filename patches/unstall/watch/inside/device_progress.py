@@ -12,6 +12,8 @@ _MOST_EVENTS = 4
 
 
 class DeviceProgress:
+    """Counts the batches that the GPU has finished, by an event after each."""
+
     def __init__(self, device: Any, batches_done: int) -> None:
         self._device = device
         self._stream: Any = None

@@ -12,6 +12,8 @@ from unstall.messages import say
 
 
 class RaisedError:
+    """Describes that exception to the monitor, and prints it if Python cannot get to."""
+
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._step = 0

@@ -45,6 +45,8 @@ class _Claim:
 
 
 class SignalDumps:
+    """Points faulthandler at the rank's dump file, for each signal that is free."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._on_crash: _Claim | None = None

@@ -21,6 +21,8 @@ from unstall.watch.settings import GAVE_UP_STATUS, STALLED_STATUS, WatchSettings
 
 
 class Announcer:
+    """Does all of the monitor's printing and report writing, each with a time limit."""
+
     def __init__(self) -> None:
         self._files, self._stderr = Bounded(4), Bounded(2)
         self._folder: Path | None = None

@@ -9,6 +9,8 @@ Result = TypeVar("Result")
 
 
 class Bounded:
+    """Calls a function in a thread, and stops waiting for it after a time limit."""
+
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._thread: threading.Thread | None = None

@@ -30,6 +30,8 @@ class Answer(NamedTuple):
 
 
 class Exchange:
+    """One monitor's access to its job's checks in the report folder."""
+
     def __init__(self, report_dir: str, job: str) -> None:
         self._folder = Path(report_dir, f".checks-{job}")
         self._bounded = Bounded(1.5)

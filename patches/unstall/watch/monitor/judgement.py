@@ -32,6 +32,8 @@ class StallCheckState(NamedTuple):
 
 @dataclass
 class Judgement:
+    """The outcome of one check: the verdict, what it rests on, and what to do."""
+
     report: Report
     ranks: list[SeenRank]
     situation: Situation

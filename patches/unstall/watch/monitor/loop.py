@@ -36,6 +36,8 @@ class Decision(NamedTuple):
 
 
 class Monitor:
+    """Watches one node's ranks, and takes part in the checks of the whole job."""
+
     def __init__(self, folder: Path) -> None:
         self._node = Node(folder)
         self._schedule = Schedule(self._node)

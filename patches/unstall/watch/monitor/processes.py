@@ -12,6 +12,8 @@ _KILL_PENDING = 1 << (signal.SIGKILL - 1)  # the kernel turns every fatal signal
 
 
 class Stat(NamedTuple):
+    """The fields of /proc/PID/stat that we use."""
+
     state: str
     parent: int
     started: int

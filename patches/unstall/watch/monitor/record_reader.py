@@ -16,6 +16,8 @@ _RECENT_CALLS = 4
 
 
 class RecordReader:
+    """Turns a record's numbers back into groups, calls and call sites."""
+
     def __init__(self, path: Path) -> None:
         self._record = Record(path)
         self.fields = self._record.fields

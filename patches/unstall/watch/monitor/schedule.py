@@ -23,6 +23,8 @@ class _Trouble(NamedTuple):
 
 
 class Schedule:
+    """Remembers what the last check covered, and says when the next is due."""
+
     def __init__(self, node: Node) -> None:
         self._node = node
         self._not_before = 0.0  # of the next check, unless the job moves meanwhile

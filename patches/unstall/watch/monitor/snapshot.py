@@ -63,13 +63,13 @@ class Snapshot:
     crash: str = ""
     """faulthandler's name for a fatal signal."""
     crashed_in_python: bool = False
-    """As opposed to a thread of a library's own."""
+    """The fatal signal struck a thread that runs Python, and not one of a native library's."""
     error: dict[str, Any] | None = None
     """The exception that left its last trainer run, as `RaisedError.note` gives it. The program may have caught it."""
     is_unwinding: bool = False
     """It is still in an `except` or `finally` block for that exception."""
     answered: bool = False
-    """If not, and it runs, some thread holds the GIL."""
+    """It replied to the request for stacks. If a running rank does not, some thread holds the GIL."""
     calls_peers: bool = False
     """It is inside torch.distributed now."""
     in_our_code: bool = False

@@ -25,6 +25,8 @@ class DeviceWait:
 
 @dataclass
 class DeviceGraph:
+    """The collectives that GPUs are in, with the members that each still waits for."""
+
     marked: list[Process]
     """The ranks whose GPU could be asked."""
     waits: dict[tuple[str, int | None], DeviceWait]

@@ -10,6 +10,8 @@ from unstall.frames.symptoms import is_local_nccl_error
 
 
 class State(Enum):
+    """What a rank is doing at the moment of a check."""
+
     FAILED = auto()  # by an error or a crash of its own
     NCCL_FAILED = auto()  # NCCL refused a call on this rank, with no word of a peer or a timeout
     DEAD = auto()  # it has exited with no failure
@@ -31,6 +33,8 @@ _BY_CONDITION = {
 
 @dataclass(frozen=True, slots=True)
 class RankState:
+    """One rank's state, with the evidence that it rests on."""
+
     process: Process
     state: State
     phase: Phase | None
