@@ -65,7 +65,8 @@ def slurm(arguments: list[str], folder: Path, environment: dict[str, str]) -> in
     def ask(*command: str) -> str:
         return subprocess.check_output(command, cwd=folder, env=environment, text=True).strip()
 
-    (folder / "train").symlink_to(REPOSITORY / "train")
+    for name in ("train", "patches"):
+        (folder / name).symlink_to(REPOSITORY / name)
     size = ("--nodes=1", "--ntasks-per-node=2", "--gpus-per-node=2", "--output=node0.log")
     job = ask("sbatch", "--parsable", *size, "train/slurm.sbatch", *arguments).partition(";")[0]
     deadline = time.monotonic() + TIMEOUT_SECONDS

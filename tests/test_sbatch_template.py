@@ -1,49 +1,93 @@
-"""train/slurm.sbatch's decisions, with stand-ins for Slurm's commands. benchmarks/recovery.py runs it on real Slurm."""
+"""The templates' decisions, with stand-ins for Slurm's commands. benchmarks/recovery.py runs real Slurm."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from ranks import REPOSITORY
+from loopback import free_port
+from ranks import HANG_SECONDS, REPOSITORY
 
 COMMANDS = {
-    "srun": 'shift; "$@" || exit 143',  # as the real one, which returns the status of a rank that it killed
-    "python": 'printf "%s\\n" "$@" >arguments; exit "$RANK_STATUS"',
-    "squeue": 'echo "$JOB_STATE"',
-    "scontrol": 'echo "$@" >scontrol',
+    # One task for each word of RANK_STATUSES. The real one returns the status of a rank that it killed.
+    "srun": """shift; node=0; status=0
+        for wanted in $RANK_STATUSES; do
+            SLURMD_NODENAME=node$((node++)) RANK_STATUS=$wanted "$@" || status=143
+        done
+        exit $status""",
+    "python": 'printf "%s\\n" "$@" "$UNSTALL_WAITING_PARENT" >arguments; exit "$RANK_STATUS"',
+    "squeue": '[[ $* == *%T ]] && echo "$JOB_STATE" || echo "${EXCLUDED-}"',
+    "scontrol": 'echo "$@" >>scontrol',
+    "sleep": "kill -KILL $PPID",  # a rank that waits for the other nodes need not do so here
 }
+REQUEUE = "requeue 7"
+LATE_AFTER_A_RESTART = """
+import os, time, torch
+is_restart, rank = os.environ["TORCHELASTIC_RESTART_COUNT"] == "1", int(os.environ["RANK"])
+time.sleep(4 if is_restart and rank == 0 else 0)
+torch.cuda.set_device(rank)
+torch.distributed.init_process_group("nccl")
+torch.distributed.barrier()
+os._exit(0 if is_restart else 175)
+"""
+
+
+def with_stand_ins(folder, commands):
+    (folder / "bin").mkdir()
+    for name, body in commands.items():
+        (folder / "bin" / name).write_text(f"#!/bin/bash\n{body}\n")
+        (folder / "bin" / name).chmod(0o755)
+    job = {"SLURM_JOB_ID": "7", "SLURM_NNODES": "2", "SLURM_NTASKS_PER_NODE": "8", "JOB_STATE": "RUNNING"}
+    path = os.pathsep.join([str(folder / "bin"), os.path.dirname(sys.executable), os.environ["PATH"]])
+    return job | {"PATH": path, "HOME": str(folder), "PYTHONPATH": str(REPOSITORY / "patches")}
 
 
 @pytest.mark.parametrize(
-    ("settings", "status", "requeued"),
+    ("ranks", "settings", "status", "asked"),
     [
-        ({"RANK_STATUS": "0"}, 0, False),
-        ({"RANK_STATUS": "175"}, 143, True),
-        ({"RANK_STATUS": "1", "SLURM_RESTART_COUNT": "19"}, 143, True),
-        ({"RANK_STATUS": "2"}, 2, False),
-        ({"RANK_STATUS": "3"}, 3, False),
-        ({"RANK_STATUS": "175", "SLURM_RESTART_COUNT": "20"}, 143, False),
-        ({"RANK_STATUS": "175", "MAX_RESTARTS": "0"}, 143, False),
-        ({"RANK_STATUS": "143", "JOB_STATE": "COMPLETING"}, 143, False),
+        ("0", {}, 0, []),
+        ("175", {}, 143, [REQUEUE]),
+        ("1", {"SLURM_RESTART_COUNT": "19"}, 143, [REQUEUE]),
+        ("2 2", {"SLURM_RESTART_COUNT": "1"}, 2, []),
+        ("3 143", {}, 3, []),
+        ("175", {"SLURM_RESTART_COUNT": "20"}, 143, []),
+        ("175", {"MAX_RESTARTS": "0"}, 143, []),
+        ("143", {"JOB_STATE": "COMPLETING"}, 143, []),
+        ("143 2", {"EXCLUDED": "old[1,3]"}, 143, [REQUEUE, "update JobId=7 ExcNodeList=node1,old[1,3]"]),
+        ("2", {"SLURM_NNODES": "1"}, 2, []),
+        ("2", {"SLURM_NNODES": "1", "SLURM_RESTART_COUNT": "1"}, 143, [REQUEUE, "update JobId=7 ExcNodeList=node0"]),
     ],
 )
-def test_only_a_failure_that_a_restart_may_cure_is_requeued(tmp_path, settings, status, requeued):
-    (tmp_path / "bin").mkdir()
-    for name, body in COMMANDS.items():
-        (tmp_path / "bin" / name).write_text(f"#!/bin/bash\n{body}\n")
-        (tmp_path / "bin" / name).chmod(0o755)
-    job = {"SLURM_JOB_ID": "7", "SLURM_NNODES": "2", "SLURM_NTASKS_PER_NODE": "8", "JOB_STATE": "RUNNING"}
-    environment = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"} | job | settings
+def test_only_a_failure_that_a_restart_may_cure_is_requeued(tmp_path, ranks, settings, status, asked):
+    environment = with_stand_ins(tmp_path, COMMANDS) | settings | {"RANK_STATUSES": ranks}
+    Path("scontrol").touch()
 
     result = subprocess.run(["bash", REPOSITORY / "train" / "slurm.sbatch", "name=a b;$c"], env=environment)
 
     assert result.returncode == status
-    assert [path.read_text() for path in Path().glob("scontrol")] == ["requeue 7\n"] * requeued
-    assert Path("arguments").read_text().splitlines()[1:] == ["name=a b;$c", "trainer.num_nodes=2", "trainer.devices=8"]
-    assert not list(Path().glob(".slurm-*"))
+    assert Path("scontrol").read_text().splitlines() == asked
+    _, *arguments, waiting_parent = Path("arguments").read_text().splitlines()
+    assert arguments == ["name=a b;$c", f"trainer.num_nodes={environment['SLURM_NNODES']}", "trainer.devices=8"]
+    assert waiting_parent and not list(Path().glob(".slurm-*"))
+
+
+def test_a_bad_variable_is_refused_before_any_rank_starts(tmp_path):
+    environment = with_stand_ins(tmp_path, COMMANDS) | {"RANK_STATUSES": "0", "UNSTALL_STALL_AFTER": "soon"}
+    result = subprocess.run(["bash", REPOSITORY / "train" / "slurm.sbatch"], env=environment, capture_output=True)
+    assert result.returncode == 2 and b"UNSTALL_STALL_AFTER" in result.stderr and not Path("arguments").exists()
+
+
+@pytest.mark.slow
+def test_a_restart_in_which_rank_0_is_late_does_not_read_the_first_attempts_store(tmp_path):
+    Path("train").mkdir()
+    shutil.copy(REPOSITORY / "train" / "torchrun.sh", "train")
+    Path("train/megatron_gpt_pretraining.py").write_text(LATE_AFTER_A_RESTART)
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    settings = {"GPUS": "2", "MAX_RESTARTS": "1", "MASTER_PORT": str(free_port()), "PATH": path}
+    subprocess.run(["train/torchrun.sh"], env=os.environ | settings, check=True, timeout=HANG_SECONDS)
 
 
 @pytest.mark.parametrize(
@@ -60,10 +104,7 @@ def test_only_a_failure_that_a_restart_may_cure_is_requeued(tmp_path, settings, 
 )
 def test_nccl_shows_its_warnings_unless_the_user_has_chosen(tmp_path, command, settings, level):
     Path("nccl.conf").write_text("NCCL_DEBUG=INFO\n")
-    for launcher in (tmp_path / "srun", tmp_path / "torchrun"):
-        launcher.write_text('#!/bin/bash\necho "${NCCL_DEBUG-unset}"\n')
-        launcher.chmod(0o755)
-    job = {"SLURM_JOB_ID": "7", "SLURM_NNODES": "2", "SLURM_NTASKS_PER_NODE": "8", "HOME": str(tmp_path)}
-    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHONPATH": str(REPOSITORY / "patches")}
+    launchers = dict.fromkeys(("srun", "torchrun"), 'echo "${NCCL_DEBUG-unset}"')
+    environment = with_stand_ins(tmp_path, launchers) | settings
 
-    assert subprocess.check_output(command, env=environment | job | settings, text=True) == f"{level}\n"
+    assert subprocess.check_output(command, env=environment, text=True) == f"{level}\n"

@@ -4,6 +4,9 @@
 #SBATCH --job-name=megatron_gpt
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
+# All of each node's CPUs and memory. By default a rank and its data workers would share one CPU.
+#SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 # SIGTERM five minutes before the time limit. It must leave room for two steps and a checkpoint.
@@ -12,30 +15,61 @@ set -euo pipefail
 : "${MAX_RESTARTS:=20}" "${SLURM_RESTART_COUNT:=0}"
 
 export CUDA_DEVICE_MAX_CONNECTIONS=1  # Megatron's tensor parallelism relies on launch order
-# So that a link error reaches the log. Your own level wins, also from NCCL's files.
-grep -qs '^NCCL_DEBUG=' "${NCCL_CONF_FILE:-${HOME-}/.nccl.conf}" /etc/nccl.conf || export NCCL_DEBUG="${NCCL_DEBUG-WARN}"
+# Your own values win, also from NCCL's files.
+default() { grep -qs "^$1=" "${NCCL_CONF_FILE:-${HOME-}/.nccl.conf}" /etc/nccl.conf || export "$1=${!1-$2}"; }
+default NCCL_DEBUG WARN  # so that a link error reaches the log
+# These two save GPU memory, and NeMo's launcher sets them for the same configs.
+default NCCL_NVLS_ENABLE 0
+default TORCH_NCCL_AVOID_RECORD_STREAMS 1
 
-# srun returns the highest status, which is that of a rank that it killed. So a rank whose failure a restart cannot
-# cure (2: bad input; 3: no progress in several attempts) leaves its status in a file. The trap keeps this shell alive
-# through the signals that are meant for the rank.
-export FINAL_STATUS_FILE="$PWD/.slurm-$SLURM_JOB_ID-$SLURM_RESTART_COUNT.status"
-rank='trap : TERM USR1; "$@"; status=$?; case $status in 2 | 3) echo $status >>"$FINAL_STATUS_FILE";; esac; exit $status'
+export PYTHONPATH="$PWD/patches${PYTHONPATH:+:$PYTHONPATH}"
+unstall=(unstall)
+command -v unstall >/dev/null || unstall=(python -m unstall)  # a bare checkout needs no install
+"${unstall[@]}" run -- true || exit 2  # a bad UNSTALL_* variable
 
-# Without --kill-on-bad-exit, the other ranks keep waiting for one that has failed.
+# srun returns the highest status, which is that of a rank that it killed. So each node has a file here, in which a rank
+# leaves a status that a plain restart cannot cure (2: bad input; 3: no progress in several attempts).
+export NODE_STATUSES="$PWD/.slurm-$SLURM_JOB_ID-$SLURM_RESTART_COUNT"
+mkdir -p "$NODE_STATUSES" || echo "Without that folder, every failure is requeued." >&2
+trap 'rm -rf "$NODE_STATUSES"' EXIT
+rank='
+    trap : TERM USR1  # these are meant for the rank
+    file=$NODE_STATUSES/${SLURMD_NODENAME:-$HOSTNAME}
+    : >>"$file"
+    "$@"
+    status=$?
+    case $status in 2 | 3) echo $status >"$file";; esac
+    # Bad input fails on every node, and a lost GPU or mount on one. Give the others two minutes to show which it is.
+    SECONDS=0
+    while ((status == 2 && SECONDS < 120)) && [[ $(find "$NODE_STATUSES" -type f -empty) ]]; do sleep 10; done
+    exit $status'
+
+# Without --kill-on-bad-exit, the other ranks keep waiting for one that has failed. Without --wait, it kills the
+# watchdog before that has judged a crash.
 status=0
-srun --kill-on-bad-exit=1 bash -c "$rank" rank python train/megatron_gpt_pretraining.py "$@" \
-    trainer.num_nodes="$SLURM_NNODES" trainer.devices="$SLURM_NTASKS_PER_NODE" || status=$?
+srun --kill-on-bad-exit=1 bash -c "$rank" rank "${unstall[@]}" run --wait -- python train/megatron_gpt_pretraining.py \
+    "$@" trainer.num_nodes="$SLURM_NNODES" trainer.devices="$SLURM_NTASKS_PER_NODE" || status=$?
+((status)) || exit 0
 
-if ((status == 0)); then
-    exit 0
-elif [[ -e $FINAL_STATUS_FILE ]]; then
-    status=$(head -n 1 "$FINAL_STATUS_FILE")
-    rm "$FINAL_STATUS_FILE"
+nodes_with() { grep -rlx "$1" "$NODE_STATUSES" | sed 's|.*/||' || true; }
+mapfile -t bad_nodes < <(nodes_with 2)
+started=$(find "$NODE_STATUSES" -type f | wc -l) || true
+# A lone node has no others to compare with, but its input was good enough for the first attempt.
+is_bad_input=$((2 * ${#bad_nodes[@]} > started && (SLURM_NNODES > 1 || SLURM_RESTART_COUNT == 0)))
+
+if [[ $(nodes_with 3) ]] || ((is_bad_input)); then
+    status=$((is_bad_input ? 2 : 3))
     echo "Not requeued: a restart would not help (status $status)." >&2
 elif ((SLURM_RESTART_COUNT >= MAX_RESTARTS)); then
     echo "Not requeued: MAX_RESTARTS is $MAX_RESTARTS (status $status)." >&2
 elif [[ $(squeue --noheader --jobs "$SLURM_JOB_ID" --format %T) == COMPLETING ]]; then
     echo "Not requeued: Slurm is ending the job (status $status)." >&2  # a requeue would undo an scancel
+elif ((${#bad_nodes[@]})); then
+    echo "Requeueing without ${bad_nodes[*]}, which could not start the job (status 2)." >&2
+    mapfile -t -O ${#bad_nodes[@]} bad_nodes < <(squeue --noheader --jobs "$SLURM_JOB_ID" --format %x | grep .)
+    trap '' TERM  # only a pending job can be changed, and the requeue signals this script
+    scontrol requeue "$SLURM_JOB_ID"
+    scontrol update JobId="$SLURM_JOB_ID" ExcNodeList="$(IFS=,; echo "${bad_nodes[*]}")"
 else
     echo "Requeueing after status $status." >&2
     scontrol requeue "$SLURM_JOB_ID"
