@@ -91,6 +91,24 @@ def test_the_graphs_roots_give_the_verdict(job, awaited, roots, circle, kind, ca
     assert (verdict.kind.value, verdict.cannot_go_on) == (kind, cannot_go_on)
 
 
+@pytest.mark.parametrize(
+    ("hosts", "world", "kind", "words"),
+    [
+        ("abb", 3, "network_or_nccl", "between their 2 nodes"),
+        ("aaa", 3, "insufficient_evidence", "not its cause"),
+        ("abb", 5, "insufficient_evidence", "No answer came from ranks 3-4,"),
+    ],
+    ids=["cut link", "one node", "lost node"],
+)
+def test_a_gloo_job_in_which_all_wait_blames_nobody(hosts, world, kind, words):
+    evidence = job_of("www").evidence
+    evidence.world_size, evidence.settings["backend"] = world, "gloo"
+    for process, host in zip(evidence.processes, hosts, strict=True):
+        process.host = host
+    verdict = verdict_of(Job.of(evidence))
+    assert (verdict.kind.value, verdict.suspects) == (kind, []) and words in verdict.summary
+
+
 @pytest.mark.parametrize(("others", "suspects"), [(WORKS, [1, 2]), ((), [0])], ids=["are still working", "have exited"])
 def test_a_lone_call_after_training_is_blamed_only_once_the_others_have_exited(others, suspects):
     ranks = [snapshot(rank, 3, others if rank else BARRIER, Phase.TEARDOWN) for rank in range(3)]

@@ -35,6 +35,8 @@ _ROWS = (
     no_root.all_work,
     no_root.communication_failed,
     no_root.all_wait,
+    no_root.all_wait_across_nodes,
+    no_root.some_are_silent,
 )
 
 

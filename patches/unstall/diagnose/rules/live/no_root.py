@@ -7,6 +7,7 @@ from unstall.diagnose.rules.live.states import State
 from unstall.diagnose.rules.live.stuck_devices import why_the_marks_cannot_tell
 from unstall.diagnose.rules.quotes import STOPPED_WAITING, stack_sources, wait_sources
 from unstall.diagnose.verdict import Confidence, Kind, Verdict, names
+from unstall.majority import name_ranks
 
 _IN_TRAINING = (Phase.STARTUP, Phase.STEP)
 
@@ -68,6 +69,27 @@ def all_wait(job: Job) -> Verdict | None:
     is_unclear = any(process.condition is Condition.UNCLEAR for process in job.waiting)
     confidence = Confidence.MEDIUM if is_unclear else Confidence.HIGH
     return Verdict(Kind.DEVICE_STALL_CAUSE_UNKNOWN, confidence, summary, [], wait_sources(job.waiting))
+
+
+def all_wait_across_nodes(job: Job) -> Verdict | None:
+    """On gloo, where no GPU can be the reason."""
+    if job.evidence.settings.get("backend") != "gloo":
+        return None
+    hosts = {process.host for process in job.waiting}
+    is_training = all(process.phase is Phase.STEP for process in job.waiting)
+    if not (_all_were_heard(job) and job.all_wait and is_training and len(hosts) > 1):
+        return None
+    summary = f"Every rank waits, and their collectives agree. Suspect the network between their {len(hosts):,} nodes."
+    return Verdict(Kind.NETWORK_OR_NCCL, Confidence.LOW, summary, [], wait_sources(job.waiting))
+
+
+def some_are_silent(job: Job) -> Verdict | None:
+    """Silence proves nothing: a node that cannot reach the report folder looks the same as one that is down."""
+    silent = set(range(job.evidence.world_size or 0)).difference(job.ranks)
+    if not (silent and job.waiting and job.all_wait):
+        return None
+    summary = f"No answer came from {name_ranks(silent)}, and every other rank waits. See whether their node is down."
+    return Verdict(Kind.INSUFFICIENT_EVIDENCE, Confidence.LOW, summary, [], wait_sources(job.waiting)[:3])
 
 
 def insufficient(job: Job) -> Verdict:
