@@ -139,7 +139,8 @@ class Monitor:
         return written
 
     def _lead(self, exchange: Exchange, check: int) -> Decision:
-        deadline = self._node.now + self._answer_seconds()
+        opened_at = self._node.now
+        deadline = opened_at + self._answer_seconds()
         answers = {"": self._own_answer()}
 
         def all_have_answered() -> bool:
@@ -149,6 +150,8 @@ class Monitor:
         self._node.wait_until(all_have_answered, deadline - self._node.now, every=0.1)
         heard = list(answers.values())
         decision = self._decide(heard)
+        # The ranks have stayed quiet while the answers came in, so the next limit is that much nearer.
+        decision = decision._replace(next_check=max(_TICK, decision.next_check - (self._node.now - opened_at)))
         ranks = [snapshot.rank for snapshot in stages.of_this_attempt([answer.snapshots for answer in heard])]
         stage = stages.stage_of(heard[0].snapshots)
         exchange.write_decision(check, {"decision": decision, "ranks": ranks, "stage": stage})
