@@ -1,0 +1,1 @@
+"""A cluster made of this machine's namespaces, and the job that runs on it."""

@@ -1,0 +1,38 @@
+"""What goes wrong on the test cluster, and the verdict that is right for it."""
+
+from dataclasses import dataclass
+
+from injecting import faults
+from injecting.injector import Fault
+
+EPOCHS, STEPS_IN_AN_EPOCH = 6, 2
+FAULT_STEP = 7
+LAST_SAVED_STEP = FAULT_STEP - FAULT_STEP % STEPS_IN_AN_EPOCH
+CUE, CUE_TAKEN = "cue", "cue-taken"
+
+
+@dataclass(frozen=True)
+class Scenario:
+    kinds: tuple[str, ...] = ()
+    """The right kinds of verdict. None is right for a job without a fault."""
+    in_the_rank: tuple[Fault, ...] = ()
+    """These strike one rank, which must be the only suspect. A fault outside the ranks has none."""
+    cuts_the_link: bool = False
+    """Of the fabric, until the job has been ended."""
+    kills_the_node: bool = False
+    """A fresh one takes its place once the job has been ended."""
+    on_the_first_node: bool = False
+    """It hosts the rendezvous. Otherwise the fault is on the last."""
+
+    def rank(self, world: int) -> int:
+        return 0 if self.on_the_first_node else world - 1
+
+
+SCENARIOS = {
+    "unbroken": Scenario(),
+    "stall": Scenario(("missing_rank",), in_the_rank=(faults.hang,)),
+    "crash": Scenario(("rank_crashed_first",), in_the_rank=(faults.segfault,)),
+    "cut-link": Scenario(("network_or_nccl",), cuts_the_link=True),
+    "killed-node": Scenario(("insufficient_evidence",), kills_the_node=True),
+    "killed-first-node": Scenario(("insufficient_evidence",), kills_the_node=True, on_the_first_node=True),
+}
