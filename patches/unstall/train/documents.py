@@ -45,8 +45,10 @@ def read_documents(
     for number, line in enumerate(_lines(path, on_read), start=1):
         line = line.lstrip("\ufeff").removesuffix("\n")  # joined files have a BOM in the middle too
         try:
-            if _UNDECODABLE in line or "\0" in line:
+            if _UNDECODABLE in line:
                 raise ValueError("it is not UTF-8 text. Save the file as UTF-8")
+            if "\0" in line:
+                raise ValueError("it holds a NUL byte. Remove that, or if the file is not UTF-8 text, save it as UTF-8")
             if not line.strip():
                 continue
             if file_format is None and _JSON_OBJECT.match(line):
@@ -95,8 +97,10 @@ def _json_text(line: str, key: str) -> str:
         raise ValueError("its JSON is nested too deeply to be read. Remove the line, or its nested field") from None
     if not isinstance(record, dict):
         raise ValueError(f'it is not a JSON object. Write each line as {{"{key}": "..."}}')
-    if not isinstance(record.get(key), str):
+    if key not in record:
         raise ValueError(f"it has no string under {key!r}. Its keys are {list(record)}; --json-key chooses one")
+    if not isinstance(record[key], str):
+        raise ValueError(f"it has no string under {key!r}, but {json.dumps(record[key])[:40]}. Mend or remove the line")
     try:
         record[key].encode()
     except UnicodeEncodeError:
