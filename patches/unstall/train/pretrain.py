@@ -66,7 +66,7 @@ def _train(config: Any) -> None:
     from nemo.collections.nlp.models.language_modeling.megatron_gpt_model import MegatronGPTModel
     from nemo.collections.nlp.parts.megatron_trainer_builder import MegatronTrainerBuilder
     from nemo.utils import logging
-    from nemo.utils.exp_manager import exp_manager
+    from nemo.utils.exp_manager import ExpManagerConfig, exp_manager
 
     from unstall.train import periodic_checkpoint
 
@@ -74,6 +74,9 @@ def _train(config: Any) -> None:
     trainer = MegatronTrainerBuilder(config).create_trainer()
     if timeout := settings.minutes(section, "timeout_minutes"):
         trainer.strategy._timeout = timeout  # NeMo's builder takes none
+    if not hasattr(ExpManagerConfig, "seconds_to_sleep"):  # the NeMo of container 23.08 refuses this key of `tiny`
+        with open_dict(config):
+            config.exp_manager.pop("seconds_to_sleep", None)
     exp_manager(trainer, config.exp_manager)
     if checkpoint_interval := settings.minutes(section, "checkpoint_minutes"):
         periodic_checkpoint.attach(trainer, checkpoint_interval)
