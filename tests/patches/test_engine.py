@@ -12,6 +12,7 @@ import wrapt
 import unstall
 from unstall.engine import Library, Patch, Settings, Target, engine
 from unstall.engine.fingerprint import fingerprint
+from unstall.engine.fit import exists
 from unstall.engine.patch import LAYER_TITLES
 from unstall.engine.patch_set import PatchSet
 from unstall.engine.review import unreviewed_bodies
@@ -263,3 +264,23 @@ def test_bad_settings_are_named(monkeypatch, environment, arguments, message):
 def test_unstall_loads_no_library_by_itself(plain_environment):
     code = "import sys, unstall.cli; unstall.apply(); print({'torch', 'nemo', 'nullgpu'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], env=plain_environment, text=True) == "set()\n"
+
+
+def test_a_body_without_the_defect_makes_a_patch_not_needed(library):
+    module = library()
+    cured = Target("some_library:greet", shout, frozenset(), cured=frozenset([fingerprint(module.greet)]))
+    patch = replace(LOUD, targets=(Target("some_library:gone", shout), cured))
+    assert (applied(patch).status(patch).state, module.greet()) == ("not_needed", "hello")
+    assert unreviewed_bodies([patch]) == []
+
+    other = replace(LOUD, targets=(replace(cured, cured=frozenset(["another body"])),))
+    assert applied(other).status(other).state == "skipped"
+
+
+@pytest.mark.parametrize(("needed", "state"), [("some_library:gone", "applied"), ("some_library:greet", "skipped")])
+def test_a_target_that_only_some_releases_have(library, needed, state):
+    module = library()
+    optional = Target("absent_module:function", shout, only_if=lambda: exists(needed))
+    patch = replace(LOUD, targets=(Target("some_library:greet", shout), optional))
+    assert applied(patch).status(patch).state == state
+    assert module.greet() == ("HELLO" if state == "applied" else "hello")

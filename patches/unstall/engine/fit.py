@@ -34,6 +34,21 @@ def version_misfit(patch: Patch, package: str) -> tuple[State, str] | None:
     return None
 
 
+def exists(path: str) -> bool:
+    """Whether a module that is already imported has this member."""
+    try:
+        return path.partition(":")[0] in sys.modules and bool(Slot.find(path))
+    except AttributeError:
+        return False
+
+
+def is_cured(target: Target, package: str) -> bool:
+    try:
+        return bool(target.cured) and fingerprint(stock_function(Slot.find(target.path_in(package)))) in target.cured
+    except (AttributeError, ImportError, OSError, SyntaxError, TypeError):  # `drift` says what is wrong
+        return False
+
+
 def drift(target: Target, package: str) -> str | None:
     """How the target differs from what the patch expects, or None."""
     path = target.path_in(package)

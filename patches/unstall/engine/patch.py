@@ -35,6 +35,10 @@ class Target:
     """The bodies that the patch is known to suit. Needed wherever it replaces or relies on one."""
     substitute: Callable[[Any], Any] | None = None
     """For a name that is not a function: makes its replacement from the original."""
+    cured: frozenset[str] = frozenset()
+    """Bodies that do not have the defect. With one of them, the patch is not needed."""
+    only_if: Callable[[], bool] | None = None
+    """For code that only some releases have: whether it counts here. Its module is not waited for."""
 
     def path_in(self, package: str) -> str:
         return package + self.path if self.path.startswith(".") else self.path
@@ -62,7 +66,12 @@ class Patch:
 
     def modules(self, package: str) -> set[str]:
         # The package too: it has its version only once its own import has finished.
-        return {package, *(target.path_in(package).partition(":")[0] for target in self.targets)}
+        always = (target for target in self.targets if target.only_if is None)
+        return {package, *(target.path_in(package).partition(":")[0] for target in always)}
+
+    def targets_here(self) -> list[Target]:
+        """Call it once `modules` are imported."""
+        return [target for target in self.targets if target.only_if is None or target.only_if()]
 
 
 @dataclass(frozen=True)

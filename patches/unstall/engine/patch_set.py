@@ -10,7 +10,7 @@ import wrapt
 
 from unstall.engine.binding import Binding
 from unstall.engine.chain import OUTERMOST
-from unstall.engine.fit import drift, version_misfit
+from unstall.engine.fit import drift, is_cured, version_misfit
 from unstall.engine.patch import Patch, PatchStatus, State
 from unstall.engine.settings import Settings
 from unstall.engine.slot import Slot
@@ -110,11 +110,15 @@ class PatchSet:
                 self._settled[patch.name, package] = self._bind(patch, package)
 
     def _bind(self, patch: Patch, package: str) -> tuple[State, str]:
+        targets = patch.targets_here()
+        for target in targets:
+            if is_cured(target, package):
+                return "not_needed", f"this release's {target.path.partition(':')[2]} does not have the defect"
         # Every target is checked before the first is touched, so no patch is ever half applied.
-        for target in patch.targets:
+        for target in targets:
             if reason := drift(target, package):
                 return "skipped", reason
-        changed = (target for target in patch.targets if target.wrapper or target.substitute)
+        changed = (target for target in targets if target.wrapper or target.substitute)
         position = OUTERMOST if self._outermost else self._patches.index(patch)
         self._bindings += [Binding(Slot.find(target.path_in(package)), target, position) for target in changed]
         return "applied", ""

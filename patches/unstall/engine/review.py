@@ -49,5 +49,5 @@ def _unreviewed(patch: Patch, package: str) -> Iterator[Body]:
             function = stock_function(Slot.find(target.path_in(package)))
         except Exception:  # not installed, or gone: `unstall status` says which
             continue
-        if not version_misfit(patch, package) and fingerprint(function) not in target.fingerprints:
+        if not version_misfit(patch, package) and fingerprint(function) not in target.fingerprints | target.cured:
             yield Body(target.path, f"{package} {loaded_version(package)}", function)

@@ -1,7 +1,7 @@
 """Targets whose bodies matter to a patch. reviewed.json lists each body that has been read against its patch."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,5 +12,11 @@ FILE = Path(__file__).with_suffix(".json")
 BODIES: dict[str, dict[str, str]] = json.loads(FILE.read_bytes())
 
 
-def reviewed(path: str, wrapper: Callable[..., Any] | None = None) -> Target:
-    return Target(path, wrapper, frozenset(BODIES.get(path, ())))
+def reviewed(
+    path: str,
+    wrapper: Callable[..., Any] | None = None,
+    cured: Iterable[str] = (),
+    only_if: Callable[[], bool] | None = None,
+) -> Target:
+    """`cured` lists the fingerprints of bodies that have been read and found free of the defect."""
+    return Target(path, wrapper, frozenset(BODIES.get(path, ())), cured=frozenset(cured), only_if=only_if)

@@ -12,11 +12,13 @@ from unstall.device.clipping import can_scale, clip_by_norm, root_of
 from unstall.device.lazy_torch import torch
 from unstall.device.scalars import is_on_gpu
 from unstall.engine import Patch
+from unstall.engine.fit import exists
 from unstall.fixes.megatron import SOURCE
 from unstall.fixes.nemo import NEMO, NEMO_2
 from unstall.fixes.reviewed import reviewed
 
 _OPTIMIZER = "megatron.core.optimizer.optimizer"
+_CHAINED_NORM = f"{_OPTIMIZER}:ChainedOptimizer.get_grad_norm"
 _in_nemos_step = ContextVar("inside NeMo's optimizer step", default=False)
 
 
@@ -28,21 +30,25 @@ def _step(original: Callable[..., Any], optimizer: Any, closure: Callable[[], An
         return result
 
     try:
-        loss, norm, zeros = original(optimizer, closure_as_stock)
+        result = original(optimizer, closure_as_stock)
     finally:
         _in_nemos_step.set(False)
+    if not isinstance(result, tuple):  # NeMo 2.0's release candidates return only the loss
+        return result
+    loss, norm, zeros = result
     # What NeMo makes of stock's Python float before it logs it.
     return loss, norm.to(torch.get_default_dtype()) if is_on_gpu(norm) else norm, zeros
 
 
-def _norm(
-    original: Callable[..., Any], gradients: Any, norm_type: float = 2, grad_stats_parallel_group: Any = None
-) -> Any:
+def _norm(original: Callable[..., Any], gradients: Any, *args: Any, **kwargs: Any) -> Any:
+    # The optimizers give only the group, by a keyword that megatron-core 0.10 renamed.
+    group_only = not args and list(kwargs) in (["grad_stats_parallel_group"], ["model_parallel_group"])
     plain = isinstance(gradients, list) and all(type(gradient) is torch.Tensor for gradient in gradients)
-    if not (_in_nemos_step.get() and plain and norm_type == 2):
-        return original(gradients, norm_type, grad_stats_parallel_group)
+    if not (_in_nemos_step.get() and plain and group_only):
+        return original(gradients, *args, **kwargs)
+    (group,) = kwargs.values()
     squared = _local_norm(gradients) ** 2.0
-    torch.distributed.all_reduce(squared, group=grad_stats_parallel_group)
+    torch.distributed.all_reduce(squared, group=group)
     return root_of(squared)
 
 
@@ -68,7 +74,8 @@ def _clip(
         if can_scale(gradients):
             return clip_by_norm(gradients, total_norm, max_norm) if gradients else None
         total_norm = total_norm.item()
-    original(parameters, max_norm, total_norm, use_decoupled_grad)
+    from_0_11 = {"use_decoupled_grad": True} if use_decoupled_grad else {}
+    original(parameters, max_norm, total_norm, **from_0_11)
 
 
 def _chained_norm(original: Callable[..., Any], optimizer: Any) -> Any:
@@ -93,7 +100,8 @@ PATCH = Patch(
         reviewed("nemo.core.optim.mcore_optim:McoreDistributedOptimizer.step", _step),
         reviewed(f"{_OPTIMIZER}:get_grad_norm_fp32", _norm),
         reviewed(f"{_OPTIMIZER}:clip_grad_by_total_norm_fp32", _clip),
-        reviewed(f"{_OPTIMIZER}:ChainedOptimizer.get_grad_norm", _chained_norm),
+        # Until 0.12 only expert parallelism chains optimizers, and `step` combines their norms on the host.
+        reviewed(_CHAINED_NORM, _chained_norm, only_if=lambda: exists(_CHAINED_NORM)),
         reviewed(f"{_OPTIMIZER}:ChainedOptimizer.step"),
     ),
     upstream=f"{SOURCE}/optimizer/clip_grads.py#L133",

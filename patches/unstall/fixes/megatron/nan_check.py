@@ -4,6 +4,7 @@ We keep the flags on the device and all-reduce them once a step. Every rank read
 if a checkpoint or the end of training comes first, so bad weights are never saved.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from unstall.device.lazy_torch import torch
 from unstall.engine import Patch, Target
+from unstall.engine.fit import exists
 from unstall.fixes.megatron import SOURCE
 from unstall.fixes.nemo import NEMO, NEMO_2
 from unstall.fixes.reviewed import reviewed
@@ -18,6 +20,9 @@ from unstall.ranks.vote import Vote
 
 _STRATEGY = "nemo.lightning.pytorch.strategies.megatron_strategy:MegatronStrategy"
 _RERUN = "megatron.core.rerun_state_machine"
+_GROUP = "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup"
+_CHECK, _VALIDATE = f"{_GROUP}.check_grads", f"{_RERUN}:RerunStateMachine.validate_result"
+_CHECKS_ONLY_FOR_RERUNS = ("b25ac7ea60c7",)  # in 0.10 and 0.11, a job without reruns neither waits nor raises
 
 
 class _Checks:
@@ -51,8 +56,8 @@ def _can_wait(strategy: Any) -> bool:
     """The same on every rank. The rerun machinery needs its answers at once."""
     config = strategy.ddp_config
     wanted = getattr(config, "check_for_nan_in_grad", False) and not getattr(config, "check_for_large_grads", False)
-    rerun = sys.modules[_RERUN]
-    return wanted and rerun.get_rerun_state_machine().mode == rerun.RerunMode.DISABLED
+    rerun = sys.modules.get(_RERUN)  # from megatron-core 0.10
+    return wanted and (rerun is None or rerun.get_rerun_state_machine().mode == rerun.RerunMode.DISABLED)
 
 
 def _optimizer_step(original: Callable[..., Any], strategy: Any, *args: Any, **kwargs: Any) -> Any:
@@ -73,6 +78,14 @@ def _check_grads(original: Callable[..., None], group: Any, *args: Any, **kwargs
     if _collecting is None:
         return original(group, *args, **kwargs)
     _collecting.bucket_norms += [bucket.grad_data.norm(p=2) for bucket in group.buckets]
+
+
+def _check_for_nan(original: Callable[..., None], group: Any) -> None:
+    """megatron-core 0.9 lets an infinite norm pass."""
+    if _collecting is None:
+        return original(group)
+    norms = (bucket.grad_data.norm(p=2) for bucket in group.buckets)
+    _collecting.bucket_norms += [norm.nan_to_num(nan=math.nan) for norm in norms]
 
 
 def _check_now(strategy: Any) -> None:
@@ -103,8 +116,10 @@ PATCH = Patch(
     library=NEMO,
     needed_in=NEMO_2,
     targets=(
-        reviewed("megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup.check_grads", _check_grads),
-        reviewed(f"{_RERUN}:RerunStateMachine.validate_result"),
+        Target(f"{_GROUP}.start_grad_sync"),  # calls whichever of the next two this release has
+        reviewed(_CHECK, _check_grads, only_if=lambda: exists(_CHECK)),
+        reviewed(f"{_GROUP}.check_for_nan_in_grad", _check_for_nan, only_if=lambda: not exists(_CHECK)),
+        reviewed(_VALIDATE, cured=_CHECKS_ONLY_FOR_RERUNS, only_if=lambda: _RERUN in sys.modules),
         Target(f"{_STRATEGY}.setup", _setup),
         Target(f"{_STRATEGY}.optimizer_step", _optimizer_step),
         Target(f"{_STRATEGY}.save_checkpoint", _save_checkpoint),

@@ -10,10 +10,11 @@ from typing import Any
 from unstall.device.clipping import can_scale, clip_by_norm, root_of
 from unstall.device.lazy_torch import torch
 from unstall.engine import Patch
-from unstall.fixes.nemo import MODELS, NEMO, SOURCE
+from unstall.fixes.nemo import MODELS, NEMO, SOURCE, WITH_NLP_GPT
 from unstall.fixes.reviewed import reviewed
 
 _STOCK_MODULE = "nemo.collections.nlp.modules.common.megatron.clip_grads"
+_CLIPS_ON_THE_DEVICE = ("51c516fd4559", "2a3c00975d60")  # NeMo's bodies from April 2024
 
 
 def _clip(original: Callable[..., Any], parameters: Any, max_norm: float, norm_type: float = 2, **fsdp: bool) -> Any:
@@ -43,10 +44,10 @@ PATCH = Patch(
     why="Gradient clipping reads the norm back, unless the optimizer is distributed Adam.",
     does="Clips the gradients of NeMo's `collections.nlp` models on the device.",
     library=NEMO,
-    needed_in="<2",
+    needed_in=WITH_NLP_GPT,
     targets=(
         # Only the model's own name for it, whose caller just logs the result. Other callers still get a float.
-        reviewed(f"{MODELS}.megatron_base_model:clip_grad_norm_fp32", _clip),
+        reviewed(f"{MODELS}.megatron_base_model:clip_grad_norm_fp32", _clip, cured=_CLIPS_ON_THE_DEVICE),
         reviewed(f"{MODELS}.megatron_base_model:MegatronBaseModel.configure_gradient_clipping"),
     ),
     upstream=f"{SOURCE}/collections/nlp/modules/common/megatron/clip_grads.py#L115",

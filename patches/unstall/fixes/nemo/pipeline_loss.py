@@ -8,7 +8,7 @@ from typing import Any
 
 from unstall.device.lazy_torch import torch
 from unstall.engine import Patch, Target
-from unstall.fixes.nemo import MODELS, NEMO, SOURCE
+from unstall.fixes.nemo import MODELS, NEMO, SOURCE, WITH_NLP_GPT
 from unstall.fixes.reviewed import reviewed
 
 
@@ -28,7 +28,7 @@ PATCH = Patch(
     why="Every pipeline stage but the last uploads a zero loss.",
     does="Makes a `collections.nlp` pipeline stage's zero loss on the device.",
     library=NEMO,
-    needed_in="<2",
+    needed_in=WITH_NLP_GPT,
     targets=(
         Target(f"{MODELS}.megatron_gpt_model:get_forward_backward_func", _get_schedule),
         reviewed(f"{MODELS}.megatron_gpt_model:MegatronGPTModel.fwd_bwd_step"),

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from unstall.engine import Patch
-from unstall.fixes.nemo import NEMO, SOURCE
+from unstall.fixes.nemo import NEMO, SOURCE, WITH_NLP_GPT
 from unstall.fixes.reviewed import reviewed
 
 _MODULE = "nemo.collections.nlp.data.language_modeling.megatron.data_samplers"
@@ -29,8 +29,8 @@ PATCH = Patch(
     why="A resumed job ends its epoch early and repeats samples, or near the end of its data cannot start.",
     does="Gives a resumed job's sampler the length of an unbroken run's.",
     library=NEMO,
-    needed_in="<2",
+    needed_in=WITH_NLP_GPT,
     targets=(reviewed(f"{_MODULE}:BaseMegatronSampler.__len__", _length),),
     upstream=f"{SOURCE}/collections/nlp/data/language_modeling/megatron/data_samplers.py#L81",
-    drop_when="NeMo is 2.0 or later",
+    drop_when="NeMo is 2.6 or later",
 )

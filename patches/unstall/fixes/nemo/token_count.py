@@ -3,6 +3,7 @@
 We zero the empty ones on the device, in place of leaving them out, and hand NeMo's formula the same total.
 """
 
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,8 @@ def _reduce(original: Callable[..., Any], reduction: Any, microbatches: Any) -> 
         return original(reduction, microbatches)
     rows = torch.stack([microbatch[_KEY] for microbatch in microbatches])
     totals = rows.masked_fill(~(rows[:, 1:] > 0), 0).sum(0)  # not a product: an empty one's loss may be NaN
+    if "all_reduce" not in inspect.unwrap(original).__code__.co_names:  # until NeMo 2.4, the caller reduces them
+        return totals
     group = sys.modules["megatron.core.parallel_state"].get_data_parallel_group(with_context_parallel=True)
     torch.distributed.all_reduce(totals, group=group)
     loss_sum, tokens = totals

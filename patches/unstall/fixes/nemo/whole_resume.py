@@ -20,6 +20,7 @@ from unstall.fixes.nemo import NEMO, SAVER, SOURCE
 from unstall.fixes.reviewed import reviewed
 from unstall.messages import warn
 
+_SKIPS_UNFINISHED_SAVES = ("a8da4901cd8f",)  # NeMo 2's way, which builds after 1.23 already have
 _folders: WeakKeyDictionary[Any, Path] = WeakKeyDictionary()  # by trainer, until it starts to train
 _beyond_top_k: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()  # by callback
 
@@ -132,7 +133,7 @@ PATCH = Patch(
     library=NEMO,
     needed_in="<2",
     targets=(
-        reviewed("nemo.utils.exp_manager:check_resume", _check_resume),
+        reviewed("nemo.utils.exp_manager:check_resume", _check_resume, cured=_SKIPS_UNFINISHED_SAVES),
         reviewed(f"{SAVER}.nemo_topk_check_previous_run"),
         Target(f"{SAVER}._saved_checkpoint_paths", _saved_paths),
         Target(f"{SAVER}._del_model_without_trainer", _note_surplus),

@@ -20,6 +20,7 @@ from unstall.fixes.nemo import NEMO, SAVER, SOURCE
 from unstall.fixes.reviewed import reviewed
 
 _STRATEGY = "nemo.collections.nlp.parts.nlp_overrides:NLPDDPStrategy"
+_MARKS_UNFINISHED_SAVES = ("2def74283fe0",)  # NeMo 2's way, which builds after 1.23 already have
 _saver: ContextVar[Any] = ContextVar("the callback that is saving", default=None)
 
 
@@ -114,7 +115,7 @@ PATCH = Patch(
     library=NEMO,
     needed_in="<2",
     targets=(
-        reviewed(f"{SAVER}._save_checkpoint", _save_from_callback),
+        reviewed(f"{SAVER}._save_checkpoint", _save_from_callback, cured=_MARKS_UNFINISHED_SAVES),
         reviewed(f"{_STRATEGY}.save_checkpoint", _save),
         reviewed(f"{_STRATEGY}.remove_checkpoint", _remove),
     ),
