@@ -1,6 +1,8 @@
 """The four steps of a live verdict, and the rule for when an exception is a failure, each by a table."""
 
 import re
+import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,7 +13,7 @@ from unstall.diagnose.rules.live import verdict_of
 from unstall.diagnose.rules.live.job import Job
 from unstall.diagnose.rules.live.states import State, state_of
 from unstall.frames.frame import Frame
-from unstall.frames.owner import recorded_path
+from unstall.frames.owner import package_folders, recorded_path
 from unstall.watch import record
 from unstall.watch.limits import Limit, Limits
 from unstall.watch.monitor.action import Action, Situation, action_for
@@ -265,5 +267,15 @@ def test_an_nccl_error_on_one_rank_is_quoted_and_blames_that_rank_unless_it_poin
 def test_a_rank_that_may_be_launching_a_kernel_is_not_blamed_wherever_nemo_is_installed(folder):
     launching = Frame("forward", recorded_path(f"{folder}collections/nlp/attention.py", {folder: "nemo"}), 7)
     ranks = [snapshot(0, 3), snapshot(1, 3, (launching, *WORKS)), snapshot(2, 3)]
+    ranks[1].answered, ranks[1].device = False, {}
+    assert judge(ranks, Limits(), may_end=False).report.suspect_ranks == []
+
+
+def test_nor_is_one_in_a_megatron_core_that_is_installed_as_editable(monkeypatch):
+    monkeypatch.setitem(sys.modules, "megatron", SimpleNamespace(__path__=[]))
+    monkeypatch.setitem(sys.modules, "megatron.core", SimpleNamespace(__path__=["/opt/Megatron-LM/megatron/core"]))
+    file = recorded_path("/opt/Megatron-LM/megatron/core/tensor_parallel/layers.py", package_folders())
+    assert file == "megatron/core/tensor_parallel/layers.py"
+    ranks = [snapshot(0, 3), snapshot(1, 3, (Frame("forward", file, 7), *WORKS)), snapshot(2, 3)]
     ranks[1].answered, ranks[1].device = False, {}
     assert judge(ranks, Limits(), may_end=False).report.suspect_ranks == []

@@ -33,6 +33,8 @@ _LIBRARIES = frozenset(
         *("hydra", "omegaconf", "tqdm", "typing_extensions", "wrapt"),
     )
 )
+# `megatron` is a namespace package. Where its parts are installed as editable, it has no folder of its own.
+_IN_NAMESPACES = ("megatron.core", "megatron.bridge", "megatron.training", "megatron.legacy")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _STANDARD_FILE = re.compile(
     r"/lib/python[\d.]+/|^<|^(?:threading|queue|contextlib|functools|runpy|selectors)\.py|^multiprocessing/"
@@ -85,10 +87,10 @@ def is_standard_file(file: str) -> bool:
 
 
 def package_folders() -> dict[str, str]:
-    """Folder -> package, for us and each library that this process has loaded."""
+    """Folder -> package, as a path, for us and each library that this process has loaded."""
     return {
-        os.path.join(folder, ""): package
-        for package in (_OUR_PACKAGE, *sorted(_LIBRARIES))
+        os.path.join(folder, ""): package.replace(".", "/")
+        for package in (_OUR_PACKAGE, *sorted(_LIBRARIES), *_IN_NAMESPACES)
         for folder in getattr(sys.modules.get(package), "__dict__", {}).get("__path__", ())
     }
 
