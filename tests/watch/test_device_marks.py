@@ -1,6 +1,7 @@
 """Device marks: what they read on a GPU, that they cost no wait and do not grow, and the verdicts that follow."""
 
 import gc
+import os
 import threading
 import time
 import weakref
@@ -73,22 +74,23 @@ def test_marks_that_do_not_reach_back_to_the_gpu_say_nothing():
 
 
 def many_collectives(rank):
+    os.environ["TORCH_NCCL_CUDA_EVENT_CACHE"] = "0"  # or newer releases keep all that they ever had in flight
     join_world(rank)
     CollectiveMarks(rank)
     distributed.all_reduce(torch.ones(1, device="cuda"))
-    events = []
+    most_events = nullgpu.control.live_events() + POOL_SIZE // 4
     with nullgpu.record_waits() as waits:
-        for _ in range(2):
-            for _ in range(POOL_SIZE // 2):
-                distributed.all_reduce(torch.empty(1, device="cuda"))
-                work = distributed.all_reduce(torch.empty(1, device="cuda"), async_op=True)
-                work.wait()
-            time.sleep(0.5)  # torch's own watchdog lets go of its events
-            events.append(nullgpu.control.live_events())
+        for _ in range(POOL_SIZE):
+            distributed.all_reduce(torch.empty(1, device="cuda"))
+            work = distributed.all_reduce(torch.empty(1, device="cuda"), async_op=True)
+            work.wait()
+    deadline = time.monotonic() + 30
+    while nullgpu.control.live_events() >= most_events and time.monotonic() < deadline:
+        time.sleep(0.1)  # torch's own watchdog lets go of its events
     last_work = weakref.ref(work)
     del work
     gc.collect()
-    return len(waits), events[1] - events[0] < POOL_SIZE // 4, last_work()
+    return len(waits), nullgpu.control.live_events() < most_events, last_work()
 
 
 def test_marks_add_no_wait_do_not_grow_and_hold_no_work():
