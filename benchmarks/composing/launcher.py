@@ -15,6 +15,7 @@ from composing.outcome import Outcome
 from composing.program import Program
 from lightning_api import pl
 from loopback import free_port
+from unstall.watch.record import read_json
 
 HANG_SECONDS = 60
 
@@ -43,7 +44,7 @@ def launch(seed: int, kept_habits: Collection[str]) -> Outcome:
             process.kill()
             process.join()
         saved = [_notes_file(folder, rank) for rank in range(len(ranks))]
-        notes: list[list[str]] = [json.loads(path.read_text()) if path.exists() else [] for path in saved]
+        notes: list[list[str]] = [read_json(path) or [] for path in saved]
         files = sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
     return Outcome(statuses, notes, files, output, left_a_process=not all_closed)
 

@@ -37,6 +37,9 @@ class Scripted(Toy):
         self.script(self, "train", batch_idx)
         return self.layer(batch).square().mean()
 
+    def on_before_backward(self, loss):
+        self.script(self, "before_backward", None)
+
     def on_train_batch_end(self, outputs, batch, batch_idx):
         self.script(self, "train_end", batch_idx)
 
@@ -265,6 +268,11 @@ def logs_in_different_hooks(module, hook, step):
         log(module, "small", on_step=False, on_epoch=True)
 
 
+def one_rank_logs_just_before_the_backward_pass(module, hook, step):
+    if hook == ("train", "before_backward")[module.global_rank]:
+        log(module, "small")
+
+
 def messages_on_the_world(module, hook, step):
     """gloo's sequence number counts these, and ranks differ in them."""
     if hook == "train":
@@ -298,6 +306,7 @@ def stock_then_guarded(rank, script, accelerator, ranks):
         (reduces_by_hand_on_one_rank, "cpu", 2, 1),
         (logs_in_its_last_validation_batch, "cpu", 2, 0),
         (logs_in_different_hooks, "cpu", 2, 0),
+        (one_rank_logs_just_before_the_backward_pass, "cpu", 2, 0),
         (messages_on_the_world, "cpu", 3, 0),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

@@ -23,6 +23,8 @@ from typing import Any, NamedTuple
 from unstall import messages
 from unstall.device.lazy_torch import torch
 from unstall.device.no_compile import keep_from_compiler, with_its_callees
+from unstall.engine.binding import Binding, Slot
+from unstall.engine.patch import Target
 from unstall.errors import RanksDisagree
 from unstall.key_guard.comparison import BLOCKED, FINISHED, FROM_CPP, UNKNOWN, Answer, Call, Comparison
 from unstall.key_guard.deadlock import DeadlockCheck
@@ -82,11 +84,13 @@ class KeyGuard:
         self._reduction: Reduction | None = None
         self._is_first_call = False  # of that reduction
         self._questions_left, self._counted_at = float(_QUESTIONS_IN_A_ROW), time.monotonic()
+        self._gradients_group: Any = None
+        self._backward: Binding | None = None
         self._undo = ExitStack()
         self.watch(None)
         store, world_size = attempt_store("keys"), torch.distributed.get_world_size()
         self._roll_call = RollCall(store, self._rank, world_size, self._answer)
-        keep_from_compiler(Numbering.pause)
+        keep_from_compiler(Numbering.pause, KeyGuard._run_backward, KeyGuard._announce_gradients)
         hook.subscribe(self._listener, first=True)
         self._undo.callback(hook.unsubscribe, self._listener)
         for binding in responsive_sync.bind() if uses_cuda else ():
@@ -100,6 +104,7 @@ class KeyGuard:
         # The roll call refers back to us, and such a cycle would keep the groups and their store alive until Python
         # collects it. A program that destroys its process group and makes another would meet the old store's keys.
         self._groups.clear()
+        self._gradients_group = None
         del self._roll_call
 
     def watch(self, group: Any) -> None:
@@ -133,10 +138,25 @@ class KeyGuard:
             self._reduction = outer
 
     def before_gradients(self, group: Any) -> None:
-        """Call before a backward pass in which DDP reduces its gradients in `group`.
+        """Say that DDP reduces its gradients in `group` during the next backward pass.
 
-        If the last such pass issued nothing, its announcement still stands. Ranks may differ in how many of those they
-        make, as with a detached loss and uneven data.
+        That is announced only when the pass starts, since the program's hooks may make other calls until then.
+        """
+        self._gradients_group = group
+        if self._backward is None:
+            self._backward = Binding(Slot(torch.autograd, "backward"), Target("backward", self._run_backward))
+            self._undo.callback(self._backward.undo)
+
+    def _run_backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        group, self._gradients_group = self._gradients_group, None
+        if group is not None:
+            with_its_callees(self._announce_gradients)(group)
+        return original(*args, **kwargs)
+
+    def _announce_gradients(self, group: Any) -> None:
+        """If the last such pass issued nothing, its announcement still stands.
+
+        Ranks may differ in how many of those they make, as with a detached loss and uneven data.
         """
         for each in self._groups.values():
             if each.group is group:
@@ -221,8 +241,11 @@ class KeyGuard:
             is_past = self._deadlock.calls_made().get(question.group, 0) > question.calls_made.get(question.group, 0)
             return Call(UNKNOWN) if is_past else None
         paused_at = group.paused_at
-        if paused_at and (paused_at.number, paused_at.repeat) == (question.number, question.repeat):
-            return paused_at.call
+        if paused_at and paused_at.number == question.number:
+            # An announcement may come to nothing. Any other call is sure, however many of those came before it.
+            both_are_sure = FROM_CPP not in (paused_at.call.operation, question.call.operation)
+            if both_are_sure or paused_at.repeat == question.repeat:
+                return paused_at.call
         if self._numbering.made(group.group) < question.number:  # before the history, which is written first
             return None
         history = list(group.history)

@@ -72,7 +72,9 @@ class CollectiveLog:
         if self._is_installed and group.size() > 1:
             self._gradients_group = group
             if self._backward is None:
-                self._backward = Binding(Slot(torch.autograd, "backward"), Target("backward", self._run_backward))
+                # Inside the key guard's wrapper, which may yet refuse the pass.
+                target = Target("backward", self._run_backward)
+                self._backward = Binding(Slot(torch.autograd, "backward"), target, position=0)
 
     def end_run(self) -> None:
         """Let go of the group of an announcement that came to nothing, since the program may now destroy it."""
