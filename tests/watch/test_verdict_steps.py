@@ -111,6 +111,14 @@ def test_a_gloo_job_in_which_all_wait_blames_nobody(hosts, world, kind, words):
     assert (verdict.kind.value, verdict.suspects) == (kind, []) and words in verdict.summary
 
 
+@pytest.mark.parametrize(("world", "suspects"), [(2, [0]), (3, [])])
+def test_a_stop_signal_is_no_fault_while_a_node_is_silent(world, suspects):
+    evidence = job_of("ww").evidence
+    evidence.world_size = world
+    evidence.processes[0].events.append(event(Sign.STOP_SIGNAL))
+    assert [process.rank for process in verdict_of(Job.of(evidence)).suspects] == suspects
+
+
 @pytest.mark.parametrize(("others", "suspects"), [(WORKS, [1, 2]), ((), [0])], ids=["are still working", "have exited"])
 def test_a_lone_call_after_training_is_blamed_only_once_the_others_have_exited(others, suspects):
     ranks = [snapshot(rank, 3, others if rank else BARRIER, Phase.TEARDOWN) for rank in range(3)]

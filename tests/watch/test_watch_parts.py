@@ -213,6 +213,14 @@ def test_one_monitor_leads_a_check_and_earlier_checks_are_ignored(tmp_path):
     assert answers["two.json"] == ([snapshot(8, 16)], True, False)
 
 
+def test_a_monitor_that_starts_during_a_check_takes_part_in_it(tmp_path):
+    leader = Exchange(str(tmp_path), "job")
+    assert leader.undecided() is None
+    assert leader.open() == Exchange(str(tmp_path), "job").undecided() == 1
+    leader.write_decision(1, {})
+    assert Exchange(str(tmp_path), "job").undecided() is None
+
+
 def test_a_moving_node_lists_one_shared_folder_every_two_seconds(tmp_path, monkeypatch):
     about = {"world": 2, "nodes": 2, "devices": 1, "children": [], "job": "job", "pid": os.getpid()}
     files = Files.of(tmp_path, 0)

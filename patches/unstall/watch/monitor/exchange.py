@@ -2,7 +2,7 @@
 
 A monitor opens a check by making the next numbered folder, and then leads it. The others put their snapshots there and
 wait for its decision. Only durations and numbers pass, never times of day. A monitor takes part only in checks that
-open while it runs, so those of an earlier attempt mean nothing to it.
+are undecided while it runs, so an earlier attempt's decisions mean nothing to it.
 """
 
 import os
@@ -44,6 +44,11 @@ class Exchange:
             return None
         new, self._known = listed - self._known, listed
         return max(new, default=None)
+
+    def undecided(self) -> int | None:
+        """Return the latest check if it has no decision. Another node can fail before this monitor has started."""
+        latest = max(self._known, default=None)
+        return latest if latest and self.read_decision(latest) is None else None
 
     def open(self) -> int | None:
         """Open a check and return its number. None if another monitor was quicker, or the folder cannot be written."""

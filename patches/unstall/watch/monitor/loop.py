@@ -79,6 +79,8 @@ class Monitor:
             self._state, self._has_noticed = StallCheckState(), False
         if self._exchange is None and self._spans_nodes():
             self._exchange = Exchange(self._settings.report_dir, self._about["job"])
+            if check := self._exchange.undecided():
+                return self._take_part(self._exchange, check)
         if self._exchange and schedule.may_poll():
             check = self._exchange.opened_by_another(is_moving=bool(node.living) and node.quiet < POLL_SECONDS)
             if check:

@@ -35,6 +35,8 @@ def stop_signal(job: Job) -> Verdict | None:
     }
     if not acted or all(process.rank in acted for process in job.waiting):
         return None
+    if len(job.ranks) < (job.evidence.world_size or 0):  # a launcher answers the loss of a node with this signal
+        return None
     suspects = list(acted.values())
     summary = f"Only {names(suspects)} acted on a stop signal. The others went on to the next collective."
     signals = [event.source for event in job.evidence.saw(Sign.STOP_SIGNAL)]
