@@ -9,6 +9,7 @@ import torch
 import torchmetrics
 from packaging.version import Version
 
+import stack
 import unstall
 from lightning_api import pl
 from ranks import results
@@ -189,6 +190,22 @@ def test_a_requeue_signal_to_any_rank_saves_on_all_and_then_requeues_once(
     assert results(requeues, 2, str(tmp_path), settings, schedules) == [steps] * 2
     assert scontrol_calls() == ["requeue 77 1", "requeue 77 2", "requeue 77 3"]  # with the checkpoints there by then
     assert torch.load(tmp_path / "run0" / "hpc_ckpt_1.ckpt", weights_only=False)["global_step"] == steps[0][0]
+
+
+def requeue_under_nemos_strategy(rank, folder):
+    from nemo.collections.nlp.parts.nlp_overrides import NLPDDPStrategy
+
+    class ReducesByItself(NLPDDPStrategy):
+        def configure_ddp(self):
+            super().configure_ddp()
+            self.model.require_backward_grad_sync = False  # as NeMo does for a model-parallel job
+
+    return requeues(rank, folder, {"devices": 2, "strategy": ReducesByItself()}, [{1: 2}])
+
+
+@pytest.mark.skipif(not stack.NEMO.startswith("1."), reason="needs NeMo 1.x")
+def test_a_strategy_that_reduces_by_its_own_means_votes_after_each_step(tmp_path, scontrol_calls):
+    assert results(requeue_under_nemos_strategy, 2, str(tmp_path)) == [[[4]]] * 2
 
 
 def slurm_with_and_without(rank, folder):

@@ -182,6 +182,14 @@ def test_an_error_that_hydra_catches_and_exits_on_is_a_failure(tmp_path, plain_e
     assert [(r["kind"], r["suspect_ranks"]) for r in reports_under(tmp_path)] == [("rank_crashed_first", [1])]
 
 
+def test_a_trial_that_is_pruned_under_hydra_is_no_failure(tmp_path, plain_environment):
+    pytest.importorskip("hydra")
+    main = "hydra.main(version_base=None)(lambda config: watched_jobs.fit('PrunedAndCaught', 2))"
+    job = run_script(tmp_path, plain_environment, f"import hydra; {main}()", "--on-stall", "exit")
+    assert job.returncode == 0 and not reports_under(tmp_path), job.stderr
+    assert (tmp_path / "on_exception.ckpt").exists()
+
+
 def test_a_rank_that_is_still_starting_is_not_left_waiting_for_a_dead_one(tmp_path, plain_environment):
     late = "import os, time; os.environ.get('LOCAL_RANK') == '1' and time.sleep(1000)"
     job = run_script(tmp_path, plain_environment, f"{late}; watched_jobs.fit('NoDataset', 2)")

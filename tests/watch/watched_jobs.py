@@ -387,6 +387,12 @@ class PrunedLateOnRankZero(Healthy):
         prune(None)
 
 
+class PrunedAndCaught(PrunedLateOnRankZero):
+    def run(self, trainer):
+        with suppress(LookupError):
+            trainer.fit(self)
+
+
 class CaughtUploadError(Healthy):
     def on_fit_end(self):
         if self.global_rank == 0:
