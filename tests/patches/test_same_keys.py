@@ -287,6 +287,7 @@ def messages_on_the_world(module, hook, step):
 
 
 def stock_then_guarded(rank, script, accelerator, ranks):
+    guard._LONGEST_PAUSE_FOR_A_KEY = 10 * HANG_SECONDS  # so that giving up does not hide a pause for ever
     found = []
     for _ in range(2):
         logger = RecordingLogger()
