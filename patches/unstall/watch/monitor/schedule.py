@@ -57,12 +57,18 @@ class Schedule:
         self._checked = set()
 
     def end_check(self, seconds_to_next: float) -> None:
-        """Also lets go the ranks that have held their exit for this check."""
+        """Also lets go the ranks that have held their exit for this check.
+
+        Rank 0 often hosts the store, and torch prints C++ stacks in ranks that outlive it. So unless it has surely
+        failed, it goes together with the peers that have yet to hold theirs. Its own wait is limited to a few seconds.
+        """
         node = self._node
         self._last_move, self._not_before = node.stillest_since, node.now + seconds_to_next
         checked = {trouble.rank for trouble in self._checked}
+        more_will_hold = any(_will_hold_its_exit(rank) for rank in node.living if rank.number not in checked)
         for rank in node.ranks:
-            if rank.number in checked:
+            stays = rank.number == 0 and more_will_hold and not _has_surely_failed(rank)
+            if rank.number in checked and not stays:
                 rank.fields[record.AWAITS_CHECK] = 0
 
     def release_waiting_parents(self, has_reported: bool) -> None:
@@ -103,6 +109,11 @@ class Schedule:
         node = self._node
         least = min((node.limits.of(rank.phase).notice for rank in node.living), default=0.0)
         return any(node.now - rank.moved_at >= least for rank in node.living if rank.is_in_a_run)
+
+
+def _will_hold_its_exit(rank: Rank) -> bool:
+    is_past_that = rank.fields[record.LEAVING] and not rank.fields[record.AWAITS_CHECK]
+    return rank.fields[record.ERROR] == Error.RAISED and not is_past_that
 
 
 def _has_surely_failed(rank: Rank) -> bool:
