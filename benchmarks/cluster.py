@@ -4,6 +4,7 @@
 
 Each node runs train/torchrun.sh, unchanged, as its process 1, and is started again if that fails, as a pod is.
 The ranks use gloo on the CPU, over TCP between the nodes. It needs root, and is skipped without.
+The `slurm` scenario starts a Slurm on the nodes for train/slurm.sbatch, and is skipped unless that is installed.
 """
 
 import json
@@ -18,14 +19,14 @@ from typing import Any
 
 import click
 
-from clustering import network
+from clustering import network, slurm
 from clustering.network import FABRIC, Cluster, host_name
 from clustering.scenarios import CUE, CUE_TAKEN, LAST_SAVED_STEP, SCENARIOS
 from recovery import REPOSITORY, numbers, read_journal
 from unstall.majority import name_ranks
 
 STALL_SECONDS = 10
-TIMEOUT_SECONDS = 420
+TIMEOUT_SECONDS = 480
 _MOST_REBOOTS = 2  # for each node
 
 
@@ -42,10 +43,27 @@ class Run:
         self.reboots = [0] * nodes
         (folder / "train").mkdir(parents=True)
         (folder / "patches").symlink_to(REPOSITORY / "patches")
-        shutil.copy(REPOSITORY / "train" / "torchrun.sh", folder / "train")
+        for template in ("torchrun.sh", "slurm.sbatch"):
+            shutil.copy(REPOSITORY / "train" / template, folder / "train")
         shutil.copy(REPOSITORY / "benchmarks" / "clustering" / "job.py", folder / "train/megatron_gpt_pretraining.py")
 
-    def play(self) -> None:
+    def play_under_slurm(self) -> None:
+        with_a_spare = controller = len(self.nodes) + 1
+        slurm.configure(self.folder, with_a_spare, cpus=self.ranks_per_node)
+        size = (f"--nodes={len(self.nodes)}", f"--ntasks-per-node={self.ranks_per_node}", "--output=nodes.log")
+        with Cluster(with_a_spare + 1, self.folder) as cluster:
+            submit = slurm.controller(*size, "train/slurm.sbatch", f"scenario={self.name}")
+            cluster.boot(controller, submit, _environment())
+            for node in range(with_a_spare):
+                cluster.boot(node, slurm.COMPUTE_NODE, _environment())
+            deadline = time.monotonic() + TIMEOUT_SECONDS
+            while cluster.status(controller) is None and time.monotonic() < deadline:
+                if (self.folder / CUE).exists() and not (self.folder / CUE_TAKEN).exists():
+                    (self.folder / CUE_TAKEN).touch()
+                time.sleep(0.1)
+            self.statuses = [cluster.status(controller)]
+
+    def play_under_torchrun(self) -> None:
         scenario, faulty = self.scenario, self.faulty_node
         with Cluster(len(self.nodes), self.folder) as cluster:
             deadline = time.monotonic() + TIMEOUT_SECONDS
@@ -80,11 +98,7 @@ class Run:
 
     def _boot(self, cluster: Cluster, node: int) -> None:
         settings = {"NODES": len(self.nodes), "NODE_RANK": node, "GPUS": self.ranks_per_node, "MAX_RESTARTS": 3}
-        environment = os.environ | {name: str(value) for name, value in settings.items()}
-        environment |= {"MASTER_ADDR": host_name(0), "GLOO_SOCKET_IFNAME": FABRIC, "OMP_NUM_THREADS": "1"}
-        environment |= {"UNSTALL_ON_STALL": "exit", "UNSTALL_STALL_AFTER": str(STALL_SECONDS)}
-        environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-        environment["PYTHONPATH"] = os.pathsep.join([str(REPOSITORY), str(REPOSITORY / "benchmarks")])
+        environment = _environment(MASTER_ADDR=host_name(0), **settings)
         cluster.boot(node, ["train/torchrun.sh", f"scenario={self.name}"], environment)
 
     def _reboot_failed_nodes(self, cluster: Cluster) -> bool:
@@ -94,6 +108,14 @@ class Run:
                 self.reboots[node] += 1
                 self._boot(cluster, node)
         return all(cluster.status(node) == 0 for node in self.nodes)
+
+
+def _environment(**settings: object) -> dict[str, str]:
+    settings |= {"UNSTALL_ON_STALL": "exit", "UNSTALL_STALL_AFTER": STALL_SECONDS}
+    settings |= {"GLOO_SOCKET_IFNAME": FABRIC, "OMP_NUM_THREADS": 1}
+    settings["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    settings["PYTHONPATH"] = os.pathsep.join([str(REPOSITORY), str(REPOSITORY / "benchmarks")])
+    return os.environ | {name: str(value) for name, value in settings.items()}
 
 
 def judge(run: Run, unbroken: list[dict[str, Any]]) -> bool:
@@ -112,7 +134,7 @@ def judge(run: Run, unbroken: list[dict[str, Any]]) -> bool:
     expected = [(run.faulty_rank, host_name(run.faulty_node))] if scenario.in_the_rank else []
     steps = [0, LAST_SAVED_STEP] if scenario.kinds else [0]
     checks = {
-        "every node ends with status 0": set(run.statuses) == {0},
+        "the job ends with status 0": set(run.statuses) == {0},
         f"attempts start from steps {steps}": [start["step"] for start in starts] == steps,
     }
     if scenario.kinds:
@@ -122,6 +144,9 @@ def judge(run: Run, unbroken: list[dict[str, Any]]) -> bool:
         if scenario.kills_the_node:
             silent = name_ranks(rank for rank in range(run.world) if rank // run.ranks_per_node == run.faulty_node)
             checks[f"it says that no answer came from {silent}"] = is_one and f"from {silent}," in reports[0]["summary"]
+        if scenario.breaks_the_node:
+            broken = host_name(run.faulty_node)
+            checks[f"it is requeued without {broken}"] = f"Requeueing without {broken}," in run.output
         checks["every loss and weight is the unbroken run's"] = numbers(journal) == numbers(unbroken)
     else:
         checks["no report folder is left"] = not (run.folder / "unstall_reports").exists()
@@ -145,7 +170,13 @@ def main(nodes: int, ranks_per_node: int, names: tuple[str, ...]) -> None:
     for name in dict.fromkeys(["unbroken", *(names or SCENARIOS)]):
         print(name, flush=True)
         run = Run(name, root / name, nodes, ranks_per_node)
-        run.play()
+        if not run.scenario.under_slurm:
+            run.play_under_torchrun()
+        elif reason := slurm.why_unavailable():
+            print(f"  Skipped: {reason}.")
+            continue
+        else:
+            run.play_under_slurm()
         passed.append(judge(run, read_journal(root / "unbroken", run.world)))
         if not passed[0]:
             break

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from clustering.network import host_name
 from clustering.scenarios import CUE, CUE_TAKEN, EPOCHS, FAULT_STEP, SCENARIOS, STEPS_IN_AN_EPOCH
 from faulting.jobs import Small
 from injecting.callback import InjectingCallback
@@ -21,7 +22,7 @@ from lightning_api import Callback, ModelCheckpoint, Trainer
 
 class Journal(Callback):
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self._note(trainer, "start", socket.gethostname())
+        self._note(trainer, "start", None)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *batch: Any) -> None:
         self._note(trainer, "step", float(outputs["loss"]))
@@ -46,6 +47,8 @@ def main() -> None:
     given = dict(argument.split("=") for argument in sys.argv[1:])
     nodes, devices = int(given["trainer.num_nodes"]), int(given["trainer.devices"])
     scenario = SCENARIOS[given["scenario"]]
+    if scenario.breaks_the_node and Path(CUE_TAKEN).exists() and socket.gethostname() == host_name(nodes - 1):
+        sys.exit(2)
     injection = fail_at(scenario.rank(nodes * devices), FAULT_STEP, cue_the_benchmark, *scenario.in_the_rank)
     saves = ModelCheckpoint("checkpoints", save_last=True, save_on_train_epoch_end=True)
     trainer = Trainer(

@@ -24,6 +24,11 @@ class Scenario:
     on_the_first_node: bool = False
     """It hosts the rendezvous. Otherwise the fault is on the last."""
 
+    under_slurm: bool = False
+    """In place of torchrun. There is one spare node."""
+    breaks_the_node: bool = False
+    """From then on the job exits there with status 2, as the training script does without its GPUs."""
+
     def rank(self, world: int) -> int:
         return 0 if self.on_the_first_node else world - 1
 
@@ -35,4 +40,5 @@ SCENARIOS = {
     "cut-link": Scenario(("network_or_nccl",), cuts_the_link=True),
     "killed-node": Scenario(("insufficient_evidence",), kills_the_node=True),
     "killed-first-node": Scenario(("insufficient_evidence",), kills_the_node=True, on_the_first_node=True),
+    "slurm": Scenario(("rank_crashed_first",), in_the_rank=(faults.segfault,), under_slurm=True, breaks_the_node=True),
 }
