@@ -7,12 +7,14 @@ if a checkpoint or the end of training comes first, so bad weights are never sav
 import math
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from unstall.device.lazy_torch import torch
 from unstall.engine import Patch, Target
 from unstall.engine.fit import exists
+from unstall.fixes.lightning import LIGHTNING
 from unstall.fixes.megatron import SOURCE
 from unstall.fixes.nemo import NEMO, NEMO_2
 from unstall.fixes.reviewed import reviewed
@@ -108,6 +110,12 @@ def _setup(original: Callable[..., None], strategy: Any, *args: Any, **kwargs: A
     original(strategy, *args, **kwargs)
 
 
+def _strategy_uses(tree: str) -> bool:
+    """NeMo 2.0 is built on `pytorch_lightning`, and later releases on `lightning.pytorch`."""
+    module, _, name = _STRATEGY.partition(":")
+    return any(base.__module__.startswith(f"{tree}.") for base in getattr(sys.modules[module], name, object).__mro__)
+
+
 PATCH = Patch(
     name="nan_check",
     layer="never_block",
@@ -123,8 +131,11 @@ PATCH = Patch(
         Target(f"{_STRATEGY}.setup", _setup),
         Target(f"{_STRATEGY}.optimizer_step", _optimizer_step),
         Target(f"{_STRATEGY}.save_checkpoint", _save_checkpoint),
-        Target("lightning.pytorch.loops.evaluation_loop:_EvaluationLoop.on_run_start", _before_loop_hook),
-        Target("lightning.pytorch.loops.fit_loop:_FitLoop.on_advance_end", _before_loop_hook),
+        *(
+            Target(f"{tree}.loops.{hook}", _before_loop_hook, only_if=partial(_strategy_uses, tree))
+            for tree in LIGHTNING.packages
+            for hook in ("evaluation_loop:_EvaluationLoop.on_run_start", "fit_loop:_FitLoop.on_advance_end")
+        ),
     ),
     upstream=f"{SOURCE}/distributed/param_and_grad_buffer.py#L185",
     drop_when="megatron-core checks on the device",
