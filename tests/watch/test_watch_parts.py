@@ -221,6 +221,14 @@ def test_a_monitor_that_starts_during_a_check_takes_part_in_it(tmp_path):
     assert Exchange(str(tmp_path), "job").undecided() is None
 
 
+def test_a_check_that_was_tidied_away_is_not_waited_for(tmp_path):
+    leader = Exchange(str(tmp_path / "reports"), "job")
+    check = leader.open()
+    assert leader.read_decision(check) is None
+    leader.tidy()
+    assert leader.read_decision(check) == {}
+
+
 def test_a_moving_node_lists_one_shared_folder_every_two_seconds(tmp_path, monkeypatch):
     about = {"world": 2, "nodes": 2, "devices": 1, "children": [], "job": "job", "pid": os.getpid()}
     files = Files.of(tmp_path, 0)

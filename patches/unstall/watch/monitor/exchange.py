@@ -78,9 +78,16 @@ class Exchange:
         self._bounded(lambda: shutil.rmtree(self._folder / str(check - _KEPT_CHECKS)))
 
     def read_decision(self, check: int) -> dict[str, Any] | None:
-        # Listing first makes NFS look again, where it would remember that the file was missing.
-        folder = self._folder / str(check)
-        return self._bounded(lambda: self._read(check, _DECISION) if _DECISION in os.listdir(folder) else None)
+        """None while there is none yet, and empty if a monitor whose ranks have finished has removed the check."""
+
+        def read() -> dict[str, Any] | None:
+            try:  # listing first makes NFS look again, where it would remember that the file was missing
+                names = os.listdir(self._folder / str(check))
+            except FileNotFoundError:
+                return {}
+            return self._read(check, _DECISION) if _DECISION in names else None
+
+        return self._bounded(read)
 
     def tidy(self) -> None:
         if self._known:

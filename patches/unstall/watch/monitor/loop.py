@@ -138,7 +138,7 @@ class Monitor:
         while written is None and node.now < deadline:
             node.tick(pause)
             written, pause = exchange.read_decision(check), min(2 * pause, _LONGEST_DECISION_PAUSE)
-        return written
+        return written or None
 
     def _lead(self, exchange: Exchange, check: int) -> Decision:
         opened_at = self._node.now
