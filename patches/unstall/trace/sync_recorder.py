@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakSet
 
 from unstall.device.lazy_torch import torch
 from unstall.engine import Target
@@ -39,12 +38,11 @@ class SyncRecorder:
     def __init__(self) -> None:
         self.counts: Counter[Site] = Counter()
         self.steps = 0
-        self._events_of_this_step: WeakSet[Any] = WeakSet()
+        self._events_of_this_step: set[Any] = set()  # a weak reference to an event crashes torch 2.11
         self._inside_counted_call = False
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        self._events_of_this_step.clear()
         targets = [
             Target("torch.cuda:synchronize", self._counted("device")),
             Target("torch.distributed:barrier", self._counted("barrier", _barrier_waits_for_gpu)),
@@ -52,6 +50,7 @@ class SyncRecorder:
             Target("torch.cuda:Event.record", self._record_event),
         ]
         with ExitStack() as restore:
+            restore.callback(self._events_of_this_step.clear)
             for target in targets:
                 restore.callback(Binding(Slot.find(target.path), target).undo)
             restore.enter_context(self._sync_warnings_counted())
