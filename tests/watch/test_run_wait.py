@@ -42,7 +42,13 @@ def started(command, environment, **options):
     ("script", "status"), [("true", 0), ("exit 175", 175), ("kill -KILL $$", -9), ("kill -INT $$", -2)]
 )
 def test_it_ends_as_its_command_does(plain_environment, script, status):
-    done = subprocess.run([*WAIT, "sh", "-c", f"cat; {script}"], env=plain_environment, input=b"x", capture_output=True)
+    done = subprocess.run(
+        [*WAIT, "sh", "-c", f"cat; {script}"],
+        env=plain_environment,
+        input=b"x",
+        capture_output=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
+    )
     assert (done.returncode, done.stdout, done.stderr) == (status, b"x", b"")
 
 
