@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -21,7 +22,8 @@ COMMANDS = {
     "python": 'printf "%s\\n" "$@" "$UNSTALL_WAITING_PARENT" >arguments; exit "$RANK_STATUS"',
     "squeue": '[[ $* == *%T ]] && echo "$JOB_STATE" || echo "${EXCLUDED-}"',
     "scontrol": 'echo "$@" >>scontrol',
-    "sleep": "kill -KILL $PPID",  # a rank that waits for the other nodes need not do so here
+    # A rank that waits for the other nodes need not do so here.
+    "sleep": 'if [[ $1 == 10 ]]; then kill -KILL $PPID; else exec /bin/sleep "$@"; fi',
 }
 REQUEUE = "requeue 7"
 LATE_AFTER_A_RESTART = """
@@ -32,6 +34,14 @@ torch.cuda.set_device(rank)
 torch.distributed.init_process_group("nccl")
 torch.distributed.barrier()
 os._exit(0 if is_restart else 175)
+"""
+# It lingers after the first signal, in case another follows.
+PRINTS_ITS_SIGNALS = """
+import os, signal
+wanted = {signal.SIGTERM, signal.SIGUSR1}
+signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+print(os.getpgrp(), flush=True)
+print(*(info.si_signo for seconds in (30, 2) if (info := signal.sigtimedwait(wanted, seconds))))
 """
 
 
@@ -72,6 +82,17 @@ def test_only_a_failure_that_a_restart_may_cure_is_requeued(tmp_path, ranks, set
     _, *arguments, waiting_parent = Path("arguments").read_text().splitlines()
     assert arguments == ["name=a b;$c", f"trainer.num_nodes={environment['SLURM_NNODES']}", "trainer.devices=8"]
     assert waiting_parent and not list(Path().glob(".slurm-*"))
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to the task alone", "to every process"])
+def test_the_rank_gets_slurms_signal_once(tmp_path, send):
+    Path("rank.py").write_text(PRINTS_ITS_SIGNALS)
+    commands = COMMANDS | {"srun": 'shift; exec setsid "$@"', "python": f"exec {sys.executable} -S rank.py"}
+    command, environment = ["bash", REPOSITORY / "train" / "slurm.sbatch"], with_stand_ins(tmp_path, commands)
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as job:
+        task = int(job.stdout.readline())
+        send(task, signal.SIGTERM)
+        assert (job.communicate(timeout=HANG_SECONDS)[0], job.returncode) == (f"{signal.SIGTERM:d}\n", 0)
 
 
 def test_a_bad_variable_is_refused_before_any_rank_starts(tmp_path):

@@ -33,11 +33,17 @@ export NODE_STATUSES="$PWD/.slurm-$SLURM_JOB_ID-$SLURM_RESTART_COUNT"
 mkdir -p "$NODE_STATUSES" || echo "Without that folder, every failure is requeued." >&2
 trap 'rm -rf "$NODE_STATUSES"' EXIT
 rank='
-    trap : TERM USR1  # these are meant for the rank
+    # These signals are meant for the rank. With proctrack/cgroup, Slurm sends them to this shell alone. Otherwise it
+    # sends them to every process, which ends the idle one, and the rank must not get them twice.
+    pass_on() { was_signalled=1; sleep 1; { kill -0 $idle && kill -"$1" $child; } 2>/dev/null; }
+    for name in TERM USR1 INT; do trap "pass_on $name" $name; done
+    start() { (trap - INT QUIT; exec "$@") <&0 & }  # a plain background job would ignore those two
     file=$NODE_STATUSES/${SLURMD_NODENAME:-$HOSTNAME}
     : >>"$file"
-    "$@"
-    status=$?
+    start sleep infinity; idle=$!; disown
+    start "$@"; child=$!
+    while was_signalled=0; wait $child; status=$?; ((was_signalled)); do :; done
+    kill -KILL $idle 2>/dev/null
     case $status in 2 | 3) echo $status >"$file";; esac
     # Bad input fails on every node, and a lost GPU or mount on one. Give the others two minutes to show which it is.
     SECONDS=0
