@@ -131,6 +131,21 @@ def test_run_needs_no_write_access_and_keeps_the_exit_code(environment):
     assert environment.files() == before
 
 
+def test_apply_is_refused_where_no_job_could_import_the_hook(environment):
+    before = environment.files()
+    result = environment.run(PACKAGE, "apply", check=False, PYTHONPATH="")
+    assert (result.returncode, "unstall is not installed" in result.stderr) == (1, True)
+    assert environment.files() == before
+
+
+def test_train_starts_with_no_install(environment):
+    (environment.site / "stack.pth").unlink()  # so that it ends at the first check, and does not wait for NeMo
+    for name in ("click", "packaging", "tqdm", "wrapt"):
+        (environment.site / name).symlink_to(STACK / name)
+    result = environment.run(PACKAGE, "train", check=False, PYTHONPATH="")
+    assert (result.returncode, "NeMo is not installed" in result.stderr) == (2, True)
+
+
 def test_a_misspelt_patch_stops_even_a_guarded_import(environment):
     environment.install_unstall()
     environment.unstall("apply")

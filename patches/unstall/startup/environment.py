@@ -3,6 +3,7 @@
 import os
 import signal
 import site
+import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -39,6 +40,12 @@ def how_armed() -> str | None:
         Path(folder).resolve() == BOOT_FOLDER for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep)
     )
     return "PYTHONPATH" if on_path else None
+
+
+def is_installed() -> bool:
+    """Whether a new Python finds unstall. It need not: `python /path/to/patches/unstall` runs with no install."""
+    probe = [sys.executable, "-c", "import unstall.startup.hook"]
+    return subprocess.run(probe, cwd=BOOT_FOLDER, capture_output=True).returncode == 0
 
 
 def install_hook() -> bool:
