@@ -98,6 +98,11 @@ def test_a_shard_is_read_as_json(name):
     assert stored() == [[ord("a"), END_OF_TEXT]]
 
 
+def test_prose_taken_from_a_json_file_is_text():
+    assert prepare("wiki.jsonl.txt", b"a").exit_code == 0
+    assert stored() == [[ord("a"), END_OF_TEXT]]
+
+
 @pytest.mark.parametrize("content", [b'\n{"text": "a"}', b'[{"text": "a"}]', b'[\n {\n  "text": "a"\n }\n]'])
 def test_json_under_a_name_that_does_not_say_is_never_tokenized_raw(content):
     result = prepare("shard_0001", content)
@@ -126,6 +131,8 @@ def archived(kind):
         (lambda: lzma.compress(b"a"), "compressed with xz"),
         (lambda: bytes.fromhex("28b52ffd0458090000615b6e8ca9"), "compressed with zstd"),
         (lambda: archived("zip"), "a zip archive"),
+        (lambda: b"Rar!\x1a\x07\x01\x00", "a RAR archive"),
+        (lambda: gzip.compress(gzip.compress(b"a")), "gzipped twice"),
         (lambda: archived("gztar"), "a tar archive"),
     ],
 )

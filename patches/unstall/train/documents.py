@@ -24,6 +24,8 @@ _CONTAINERS = (
     (rb"\x04\x22\x4d\x18", "compressed with lz4", "Unpack it with `unlz4`"),
     (rb"PK\x03\x04", "a zip archive", "Unpack it with `unzip`"),
     (rb"7z\xbc\xaf", "a 7z archive", "Unpack it with `7z x`"),
+    (rb"Rar!\x1a\x07", "a RAR archive", "Unpack it with `unrar x`"),
+    (rb"\x1f\x8b", "gzipped twice", "Unpack it with `gunzip`"),
     (rb"(?s).{257}ustar(\0|  \0)", "a tar archive", "Unpack it with `tar xf`"),
     (rb"PAR1\x15", "a Parquet table", "Export it as JSON Lines"),
     (rb"ARROW1\0|\xff\xff\xff\xff", "an Arrow table", "Export it as JSON Lines"),
@@ -52,7 +54,11 @@ def read_documents(
             if not line.strip():
                 continue
             if file_format is None and _JSON_OBJECT.match(line):
-                raise ValueError("it looks like JSON, and the name does not say. Give --format jsonl or --format text")
+                if not _JSON_NAME.search(path.name):
+                    raise ValueError(
+                        "it looks like JSON, and the name does not say. Give --format jsonl or --format text"
+                    )
+                file_format = "jsonl"
             file_format = file_format or "text"
             text = _json_text(line, json_key) if file_format == "jsonl" else line
         except ValueError as error:
@@ -62,9 +68,11 @@ def read_documents(
 
 
 def _format_in_name(name: str) -> str | None:
-    if _JSON_NAME.search(name):
-        return "jsonl"
-    return "text" if _TEXT_NAME.search(name) else None
+    """None if it names neither, or both, as `wiki.jsonl.txt` does."""
+    says_json, says_text = bool(_JSON_NAME.search(name)), bool(_TEXT_NAME.search(name))
+    if says_json == says_text:
+        return None
+    return "jsonl" if says_json else "text"
 
 
 def _lines(path: Path, on_read: Callable[[int], Any] | None) -> Iterator[str]:
