@@ -25,8 +25,8 @@ RANKS, STUCK = 8, 2345
 WATCHED_SECONDS = 20
 
 
-def record_microseconds() -> float:
-    """torch's own all_reduce on a real eight-rank group object, down to a method that does nothing."""
+def record_microseconds(pairs: int = 40, calls: int = 5000) -> float:
+    """torch's own all_reduce, down to a method that does nothing, on a group that passes for one of eight ranks."""
     import torch
 
     from unstall.watch.inside.collectives import CollectiveLog
@@ -36,22 +36,23 @@ def record_microseconds() -> float:
     distributed.distributed_c10d._world.pg_group_ranks[distributed.group.WORLD] = {rank: rank for rank in range(RANKS)}
     done = distributed.all_reduce(tensor := torch.ones(8), async_op=True)
     distributed.ProcessGroup.allreduce = lambda *args: done
+    distributed.ProcessGroup.size = lambda group: RANKS  # calls in a group of one are not recorded
     with tempfile.TemporaryDirectory() as folder:
         into = record.Record.create(Path(folder, "record"), {})
 
     def each() -> float:
         began = time.thread_time()
-        for _ in range(5000):
+        for _ in range(calls):
             distributed.all_reduce(tensor, async_op=True)
-        return (time.thread_time() - began) / 5000 * 1e6
+        return (time.thread_time() - began) / calls * 1e6
 
     log, costs = CollectiveLog(into), []
-    for _ in range(40):
+    for _ in range(pairs):
         without = each()
         log.install()
         costs.append(each() - without)
         log.remove()
-    if into.fields[record.COLLECTIVES] != 40 * 5000:
+    if into.fields[record.COLLECTIVES] != pairs * calls:
         raise RuntimeError("the collectives were not recorded")
     return statistics.median(costs)
 
