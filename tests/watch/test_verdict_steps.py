@@ -161,7 +161,8 @@ def with_an_error_on_rank_one(peer, raiser, peer_waits_for_it=False, leaving=Lea
         each.histories["0"] = history(range(2), 5000 + (peer_waits_for_it and each.rank == 0))
     ranks[1].error = {"types": ["KeyError", "Exception"], "message": "", "is_symptom": False, "phase": Phase.STEP}
     ranks[1].fields[record.ERROR], ranks[1].fields[record.LEAVING] = error, leaving
-    vars(ranks[1]).update(facts)
+    for name, value in facts.items():
+        setattr(ranks[1], name, value)
     return ranks
 
 

@@ -43,7 +43,7 @@ class History(NamedTuple):
         return History(self.members, self.issued, first, self.calls[first - self.first : max(0, last + 1 - self.first)])
 
 
-@dataclass
+@dataclass(slots=True)  # the monitor that judges holds one for every rank of the job
 class Snapshot:
     """All that a node's monitor found out about one rank in one check."""
 
@@ -162,7 +162,7 @@ def pack(snapshots: list[Snapshot]) -> dict[str, Any]:
         return [compact, of.issued, of.first, [calls.setdefault(each, len(calls)) for each in of.calls], of.turns]
 
     ranks = [
-        vars(snapshot)
+        {name: getattr(snapshot, name) for name in Snapshot.__slots__}
         | {
             "stack": stack(snapshot.stack),
             "error_stack": stack(snapshot.error_stack),
