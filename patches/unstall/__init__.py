@@ -5,6 +5,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from unstall.api import PatchStatus, UnstallError, apply, revert, status
 
+__version__ = "0.1.0"
 __all__ = ["PatchStatus", "UnstallError", "apply", "revert", "status"]
 
 

@@ -1,10 +1,12 @@
 """Nothing of ours is silently off: not a misspelt variable, a lost hook, a bad report folder or a defective NCCL."""
 
+import importlib.metadata
 import json
 import re
 import sys
 from pathlib import Path
 
+import click
 import pytest
 from packaging.version import Version
 
@@ -43,6 +45,12 @@ def test_every_variable_in_the_source_and_the_manual_is_known(monkeypatch):
     for name in names - {"UNSTALL_NAME"}:
         monkeypatch.setenv(name, "1")
     assert settings.unknown_variables() == {}
+
+
+def test_a_checkout_that_is_not_installed_tells_its_version(plain_environment, tmp_path):
+    (tmp_path / "click").symlink_to(Path(click.__file__).parent)
+    result = fake_nccl.python(plain_environment, "-S", PACKAGE, "--version", PYTHONPATH=tmp_path)
+    assert result.stdout == f"unstall, version {importlib.metadata.version('unstall')}\n", result.stderr
 
 
 def report(environment, *arguments, **variables):

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from unstall import __version__
 from unstall.errors import UnstallError
 
 HELP_FLAGS = {"help_option_names": ["-h", "--help"]}
@@ -31,6 +32,6 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings=HELP_FLAGS)
-@click.version_option(package_name="unstall")
+@click.version_option(__version__)
 def main() -> None:
     """Keep long NeMo and Lightning training jobs moving."""
