@@ -170,8 +170,16 @@ def run_script(folder, plain_environment, code, *flags, **variables):
 
 
 def test_a_rank_that_dies_before_it_reaches_the_trainer_is_noticed(tmp_path, plain_environment):
-    job = run_script(tmp_path, plain_environment, "watched_jobs.fit('DiesBeforeTheTrainer', 2)", "--on-stall", "exit")
+    code = "watched_jobs.poll_children_every(1000); watched_jobs.fit('DiesBeforeTheTrainer', 2)"
+    job = run_script(tmp_path, plain_environment, code, "--on-stall", "exit")
     assert job.returncode and [r["suspect_ranks"] for r in reports_under(tmp_path / "unstall_reports")] == [[1]]
+
+
+def test_the_rank_that_lightning_kills_for_its_dead_child_is_not_blamed(tmp_path, plain_environment):
+    code = "watched_jobs.poll_children_every(0.01); watched_jobs.fit('DiesBeforeTheTrainer', 2)"
+    job = run_script(tmp_path, plain_environment, code, "--on-stall", "exit")
+    assert job.returncode and "MemoryError: the model does not fit" in job.stderr
+    assert not any(0 in report["suspect_ranks"] for report in reports_under(tmp_path))
 
 
 def test_an_error_that_hydra_catches_and_exits_on_is_a_failure(tmp_path, plain_environment):

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partialmethod
 from pathlib import Path
 
 import torch
@@ -449,6 +450,14 @@ def has_printed(text):
 def wait_for(report):
     while not list(Path("reports").glob(f"*/{report}")):
         time.sleep(0.1)
+
+
+def poll_children_every(seconds):
+    """Newer Lightning's launcher looks every 5 s, and kills the job if one has failed. That of 2.0.7 never looks."""
+    for package in ("lightning.fabric", "lightning_fabric"):
+        launcher = sys.modules.get(f"{package}.strategies.launchers.subprocess_script")
+        if observer := getattr(launcher, "_ChildProcessObserver", None):
+            observer.__init__ = partialmethod(observer.__init__, sleep_period=seconds)
 
 
 def fit(name, ranks=3):
