@@ -22,6 +22,7 @@ SELF_LOG = ["__to_tensor (pytorch_lightning/core/module.py:619)", "log (pytorch_
 BARRIER = ["barrier (torch/distributed/distributed_c10d.py:3696)", *LOOP]
 BACKWARD = ["backward (torch/autograd/__init__.py:251)", *LOOP]
 LOADER = ["wait (threading.py:324)", "_try_get_data (torch/utils/data/dataloader.py:1132)", *LOOP[1:]]
+C10D = "torch/distributed/distributed_c10d.py"
 
 
 def case(name):
@@ -128,3 +129,17 @@ def renumbered(text, new_rank):
     text = re.sub(r"(?<=tasks )[\d,]+", lambda m: ",".join(str(new_rank[int(r)]) for r in m[0].split(",")), text)
     places = r"(?m)(^(?=\d+: )|\[1,|\[rank|[Rr]ank |rank=|GLOBAL_RANK: |local_rank: |rank      : )(\d+)"
     return re.sub(places, lambda match: f"{match[1]}{new_rank[int(match[2])]}", text)
+
+
+def torchrun_report(rank, status=1, others=()):
+    ended = "".join(f"Sending process {50 + other} closing signal SIGTERM\n" for other in others)
+    return (
+        f"{ended}failed (exitcode: {status}) local_rank: {rank} (pid: {50 + rank}) of binary: python\n"
+        f"  rank      : {rank} (local_rank: {rank})\n  exitcode  : {status} (pid: {50 + rank})\n"
+    )
+
+
+def nccl_error(last):
+    general = "ncclSystemError: System call (e.g. socket, malloc) or external library call failed or device error."
+    raised = traceback("torch.distributed.DistBackendError: NCCL error in: a.hpp:275", "[rank1]: ", C10D)
+    return raised + prefixed(f"{general}\nLast error:\n{last}\n", "[rank1]: ")

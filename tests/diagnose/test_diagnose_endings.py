@@ -1,78 +1,36 @@
-"""How a job ended, why, and the advice for that. The logs are synthetic, and their answers are model-labelled."""
+"""How a job ended. The logs are synthetic, and their answers are model-labelled."""
 
 import functools
-import gzip
-import json
 from pathlib import Path
 
 import pytest
 from hang_logs import (
     ABORT,
-    ALL_CASES,
     BARRIER,
+    C10D,
     FINISHED,
-    HERE,
-    LOADER,
     SELF_LOG,
     answer,
     case,
-    outcome,
+    nccl_error,
     prefixed,
     py_spy,
     report_on,
-    sample,
     start,
     steps,
     timeout,
     timeouts,
+    torchrun_report,
     traceback,
 )
 
-from benchmarks.diagnose_score import mistakes
-from unstall import UnstallError
-from unstall.diagnose import Evidence, Report, gather, gathering, inputs
-from unstall.diagnose.causes import CAUSES, cause_in
-from unstall.diagnose.evidence import Condition, Event, Process, Sign, Source
-from unstall.diagnose.readers import sieve
+from unstall.diagnose import Report, gather
 
-C10D = "torch/distributed/distributed_c10d.py"
 BANNER = "W0311 08:00:00.1 70 torch/distributed/run.py:793] Setting OMP_NUM_THREADS environment variable for each\n"
 DEATH_SIGNAL = (
     "W0203 18:00:09.4 33 torch/distributed/elastic/agent/server/api.py:719] Received 15 death signal, shutting down\n"
 )
 JOINED = "All distributed processes registered. Starting with 4 processes\n"
-SAVED_AS = {
-    "as it is": lambda text: text,
-    "CRLF": lambda text: text.replace("\n", "\r\n"),
-    "UTF-16": lambda text: text.encode("utf-16"),
-    "colour": lambda text: prefixed(text, "\x1b[1;31m").replace("\n", "\x1b[0m\n"),
-    "trailing spaces": lambda text: text.replace("\n", "  \n"),
-    "time stamps": lambda text: prefixed(text, "2025-02-03T17:59:50.123456789Z "),
-    "a code block": lambda text: f"It failed again:\n\n```\n{text}```\n",
-}
-
-
-def expected_of(name):
-    return json.loads((HERE / "cases" / f"{name}.expected.json").read_text())
-
-
-@pytest.mark.parametrize("how", SAVED_AS)
-def test_every_case_gets_its_whole_answer(how):
-    found = {name: mistakes(report_on(SAVED_AS[how](case(name)[0])), expected_of(name)) for name in ALL_CASES}
-    assert {name: wrong for name, wrong in found.items() if wrong} == {}
-
-
-def test_every_case_is_right_when_only_lines_with_a_cue_are_read(monkeypatch):
-    monkeypatch.setattr(gathering, "Sieve", functools.partial(sieve.Sieve, read_in_full=0))
-    monkeypatch.setattr(sieve, "_LAST_LINES", 1)
-    found = {name: mistakes(report_on(case(name)[0]), expected_of(name)) for name in ALL_CASES}
-    assert {name: wrong for name, wrong in found.items() if wrong} == {}
-
-
-def test_the_scorer_calls_an_innocent_suspect_and_a_hidden_fault_harmful():
-    assert mistakes(report_on(case("oom_first")[0]), expected_of("ecc_error"))[0] == "HARMFUL: expected ranks [9]"
-    assert mistakes(report_on(FINISHED), expected_of("rendezvous"))[0] == "HARMFUL: expected launch_failure"
-    assert mistakes(report_on("text\n"), expected_of("healthy")) == ["expected healthy"]
 
 
 def cancelled(at="18:00:09", why=" DUE TO TIME LIMIT"):
@@ -87,14 +45,6 @@ def bar(done, elapsed, label="Epoch 0"):
     return f"{label}:  10%|#  | {done}/900 [{elapsed}<10:09,  1.00it/s]\n"
 
 
-def torchrun_report(rank, status=1, others=()):
-    ended = "".join(f"Sending process {50 + other} closing signal SIGTERM\n" for other in others)
-    return (
-        f"{ended}failed (exitcode: {status}) local_rank: {rank} (pid: {50 + rank}) of binary: python\n"
-        f"  rank      : {rank} (local_rank: {rank})\n  exitcode  : {status} (pid: {50 + rank})\n"
-    )
-
-
 def rich(error, prefix=""):
     rows = ["/job/train.py:9 in <module>", "", "\u2771  9 raise ValueError('timed out')", "/job/net.py:77 in forward"]
     lines = ["\u256d\u2500\u2500 Traceback (most recent call last) \u2500\u2500\u256e"]
@@ -104,12 +54,6 @@ def rich(error, prefix=""):
 
 def caught(error, prefix=""):
     return prefixed(f'Traceback (most recent call last):\n  File "a.py", line 1, in load\n    f()\n{error}\n', prefix)
-
-
-def nccl_error(last):
-    general = "ncclSystemError: System call (e.g. socket, malloc) or external library call failed or device error."
-    raised = traceback("torch.distributed.DistBackendError: NCCL error in: a.hpp:275", "[rank1]: ", C10D)
-    return raised + prefixed(f"{general}\nLast error:\n{last}\n", "[rank1]: ")
 
 
 def left(*ranks):
@@ -315,178 +259,3 @@ def test_steps_in_one_file_and_the_time_limit_in_another():
     Path("job.err").write_text(cancelled("22:30:00"))
     Path("job.out").write_text(timed_steps(1, 2, 3))
     assert "silent for 5 h 27 min" in Report.of(gather(["."])).verdict.summary
-
-
-SIGNS = {
-    "bad_flag": "ValueError: Some specified arguments are not used by the HfArgumentParser: ['--x']",
-    "no_program": "srun: error: n1: task 0: Exited with exit code 127",
-    "no_resources": "srun: error: Unable to create step for job 7: More processors requested than permitted",
-    "port_in_use": "RuntimeError: Address already in use",
-    "no_rank_variables": "KeyError: 'LOCAL_RANK'",
-    "shared_gpu": "Duplicate GPU detected : rank 2 and rank 0 both on CUDA device 17000",
-    "nccl_shared_memory": "NCCL WARN Error: failed to extend /dev/shm/nccl-a to 9637892 bytes",
-    "no_interface": "NCCL WARN Bootstrap : no socket interface found",
-    "nccl_misused": "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.",
-    "unreachable_store": "The client socket has timed out after 60s while trying to connect to (n1, 29400).",
-    "worker_shared_memory": "RuntimeError: DataLoader worker (pid 9) is killed by signal: Bus error.",
-    "host_memory": "ray.exceptions.OutOfMemoryError: Task was killed due to the node running low on memory.",
-    "nccl_gpu_memory": "NCCL WARN Cuda failure 2 'out of memory'",
-    "gpu_memory": "RuntimeError: CUDA error: out of memory",
-    "gpu_hardware": "NVRM: Xid (PCI:0000:3b:00): 79, pid=9",
-    "bad_kernel": "RuntimeError: CUDA error: device-side assert triggered",
-    "too_few_gpus": "RuntimeError: No CUDA GPUs are available",
-    "wrong_build": "ImportError: flash_attn_2_cuda.so: undefined symbol: _ZN3c10",
-    "full_disk": "OSError: [Errno 122] Disk quota exceeded",
-    "broken_checkpoint": "RuntimeError: PytorchStreamReader failed reading zip archive",
-    "data_ran_out": "AssertionError: no samples left to consume: 900, 900",
-    "cache_not_shared": "FileNotFoundError: [Errno 2] No such file or directory: '/a/1f-GPTDataset-document_index.npy'",
-    "missing_package": "ModuleNotFoundError: No module named 'apex'",
-    "unused_parameters": "RuntimeError: Expected to have finished reduction in the prior iteration",
-    "slow_preprocessing": "Map:  17%| | 612/3600 [29:58<2:26:20, 340.29 examples/s]",
-    "tasks_not_started": "srun: error: Task launch for StepId=7.0 failed on node n2: Communication connection failure",
-    "no_network_plugin": "NCCL WARN Error: network IB not found.",
-    "locked_memory": "Call to ibv_reg_mr failed with error Cannot allocate memory",
-    "no_peer_access": "Cuda failure 217 'peer access is not supported between these two devices'",
-    "driver_unfit_for_nccl": "nvmlInit_v2() failed: Driver/library version mismatch",
-    "unreachable_peer": "socketStartConnect: Connect to 192.0.2.4<4242> failed : Software caused connection abort",
-    "kv_cache": "ValueError: 16 GiB KV cache is needed, which is larger than the available KV cache memory",
-    "gpu_unavailable": "RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable",
-    "models_differ": "RuntimeError: DDP expects same model across all ranks, but Rank 1 has 10 params",
-    "sizes_do_not_divide": "AssertionError: 2 is not divisible by 4",
-    "loss_diverged": "Exception: Current loss scale already at minimum - cannot decrease scale anymore.",
-    "checkpoint_does_not_fit": "RuntimeError: Error(s) in loading state_dict for Net:",
-    "weights_only": "_pickle.UnpicklingError: Weights only load failed.",
-    "extension_not_built": "RuntimeError: Error building extension 'fused_adam'",
-    "no_login": "huggingface_hub.errors.GatedRepoError: 401 Client Error.",
-    "no_download": "OSError: We couldn't connect to 'https://hub.example' to load this file",
-    "open_files": "OSError: [Errno 24] Too many open files",
-    "storage_failed": "OSError: [Errno 116] Stale file handle",
-    "wrong_path": "FileNotFoundError: [Errno 2] No such file or directory: 'a.json'",
-    "native_crash": "ended by SIGSEGV",
-    "worker_died": "RuntimeError: DataLoader worker (pid(s) 77) exited unexpectedly",
-    "launcher_failed": "the launcher raised ValueError: Unsupported nproc_per_node value: ",
-    "first_collective": timeout(0, sequence=1),
-    "peer_went_first": "RuntimeError: [gloo] Connection closed by peer [192.0.2.1]:5",
-    "time_limit_with_no_step": "The job was ended by its time limit. The input shows no training step, so it cannot",
-    "time_limit": "The job was ended by its time limit while it was still moving.",
-    "silent_until_the_limit": "The job hung: it had been silent for 5 h 2 min when it was ended by its time limit.",
-    "left_behind": "The time limit came after ranks 1-3 had exited, and rank 0 had not.",
-    "hangup": "Received Signals.SIGHUP death signal, shutting down workers",
-    "lost_node": "srun: error: Node failure on cn2",
-}
-
-
-@pytest.mark.parametrize("cause", CAUSES, ids=lambda cause: cause.name)
-def test_no_row_of_the_table_is_hidden_by_an_earlier_one(cause):
-    found = cause_in(["an ordinary line", SIGNS[cause.name]], cause.kinds[0])
-    assert found.name == cause.name
-    assert "{" not in found.advice
-
-
-@pytest.mark.parametrize("name", ["gpu_memory", "full_disk", "nccl_gpu_memory"])
-def test_the_watchdog_gives_the_same_advice_as_the_log(name):
-    text = f"RuntimeError: {SIGNS[name]}"
-    failed = Process(1, condition=Condition.GONE, events=[Event(Sign.ERROR, Source("rank 1", 0, text), text)])
-    live = Report.of(Evidence([Process(0, condition=Condition.WAITING), failed], 2))
-    advice = next(cause.advice for cause in CAUSES if cause.name == name)
-    assert live.advice == report_on(traceback(text, "[rank1]: ")).advice == [advice]
-
-
-def test_advice_names_only_the_framework_in_use():
-    mismatch = timeouts([0, 1]) + timeout(2, operation="BROADCAST")
-    assert "Lightning" not in " ".join(report_on(mismatch).advice)
-    assert "Lightning" in " ".join(report_on(start(3) + mismatch).advice)
-
-
-def test_stacks_are_asked_for_only_if_the_job_had_started():
-    assert "py-spy" not in " ".join(report_on("Loading modules\n").advice)
-    assert "py-spy" in " ".join(report_on(steps(0, 5)).advice)
-
-
-def test_an_error_local_to_nccl_does_not_send_the_user_to_the_switches():
-    advice = " ".join(report_on(traceback("RuntimeError: NCCL error: unhandled cuda error", "[rank1]: ")).advice)
-    assert "own host" in advice
-    assert "ibstat" not in advice
-
-
-def test_nccls_last_error_decides_the_advice():
-    assert "192.0.2.4" in report_on(nccl_error(SIGNS["unreachable_peer"])).advice[0]
-
-
-@pytest.mark.parametrize("prefix", ["", "[rank1]: "])
-@pytest.mark.parametrize("order", [1, -1])
-def test_the_cause_is_found_at_either_end_of_a_chain(prefix, order):
-    first, last = [traceback(error, prefix) for error in ("KeyError: 1", SIGNS["full_disk"])][::order]
-    link = prefixed("\nDuring handling of the above exception, another exception occurred:\n\n", prefix)
-    assert "quota" in report_on(first + link + last).advice[0]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "Rank 1, CUDA out of memory. Tried to allocate 2 GiB\n" + torchrun_report(1),
-        traceback("ray.exceptions.ActorUnavailableError: x") + "A worker died or was killed. Worker PID: 9\n",
-    ],
-)
-def test_memory_is_named_where_no_traceback_shows_it(text):
-    assert "memory" in report_on(text).advice[0]
-
-
-def test_a_broadcast_that_never_arrives_points_at_the_transport():
-    text = timeout(0, 3, "BROADCAST", group=1) + timeout(1, 2, "BROADCAST", group=1)
-    assert "nccl-tests" in report_on(text).advice[0]
-
-
-def test_a_kill_that_answers_an_error_is_not_taken_for_its_cause():
-    text = traceback("KeyError: 1", "[rank1]: ") + "a.sh: line 3: 4 Killed  python a.py\n"
-    assert "memory" not in " ".join(report_on(text).advice)
-
-
-def test_a_message_that_goes_on_in_the_next_line_stays_in_order():
-    text = traceback("RuntimeError: Error(s) in loading Net:") + "\tMissing key\n"
-    assert "RuntimeError: Error(s) in loading Net: Missing key" in report_on(text).verdict.summary
-
-
-@pytest.mark.parametrize("prefix", ["", "3: "])
-def test_a_printed_verdict_is_read_back(prefix):
-    report = report_on(sample("watchdog/report.json"))
-    printed = report_on(prefixed(f"unstall: no progress for 9 s: {report.to_text(brief=True)}\n", prefix))
-    assert (outcome(printed), printed.verdict.summary) == (outcome(report), report.verdict.summary)
-    assert [process.rank for process in printed.waiting] == [process.rank for process in report.waiting]
-
-
-def test_py_spys_json_in_a_log_gives_the_same_stacks_as_alone():
-    dumps = [sample(f"torch-2.1/lightning-data/py-spy-json/rank{rank}.txt") for rank in range(3)]
-    report = report_on(steps(0, 3) + "".join(f"Rank {rank}:\n{dump}\n" for rank, dump in enumerate(dumps)))
-    assert outcome(report) == ("dataloader_stall", [1])
-    assert report.evidence.processes[1].stacks[0].frames == report_on(dumps[1]).evidence.processes[0].stacks[0].frames
-
-
-def test_four_pasted_stacks_are_four_processes():
-    python = "\n".join(
-        [*SELF_LOG[:2], "**call** (a.py:1)", "(hydra/utils.py:4)", "_load (:1027)", *LOADER[2:3], "(t.py:9)"]
-    )
-    native = (
-        "#0 0x00007f01 in ?? () from /lib/libcuda.so.1\n#1 0x00007f02 in cudaStreamSynchronize ()\nfrom /lib/c.so\n"
-        "#2 0x00007f03 in call (self=0x1,\nargs=0x2) at call.c:9\n#3 0x00007f04 in Py_RunMain ()"
-    )
-    text = "".join(f"Some ranks are here:\n```\n{stack}\n```\n" for stack in (python, native, python, native))
-    assert [len(process.stacks[0].frames) for process in report_on(text).evidence.processes] == [7, 4, 7, 4]
-
-
-@pytest.mark.parametrize("error", ["KeyError: the longest line of all in this log is this one", "KeyError: (open"])
-def test_unrelated_lines_are_not_joined(error):
-    assert report_on(traceback(error) + "next command\n").verdict.shown_by[0].text == error
-
-
-@pytest.mark.parametrize(
-    ("head", "filler", "cause"), [(b"", b"\0", "only NUL bytes"), (b"text\n" * 2000, b"\x01", "turns into binary")]
-)
-def test_input_that_is_not_text_is_refused_before_its_end(head, filler, cause, monkeypatch):
-    monkeypatch.setattr(inputs, "_MOST_NOT_TEXT", 2 << 20)
-    with pytest.raises(UnstallError, match=cause):
-        report_on(gzip.compress(head + filler * (6 << 20) + FINISHED.encode(), 1))
-
-
-def test_a_large_hole_in_a_log_is_passed_over():
-    assert answer(timeouts([0, 1]) + "\0" * (3 << 20) + timeout(2, size=1)) == ("size_mismatch", [2])

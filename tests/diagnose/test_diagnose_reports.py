@@ -11,6 +11,7 @@ from hang_logs import (
     ABORT,
     BACKWARD,
     BARRIER,
+    C10D,
     FINISHED,
     LOADER,
     LOOP,
@@ -31,7 +32,6 @@ from hang_logs import (
 from unstall.diagnose import Report, gather, gathering
 from unstall.diagnose.readers import sieve
 
-C10D = "torch/distributed/distributed_c10d.py"
 TIMER = ["synchronize (torch/cuda/__init__.py:783)", "stop (nemo/utils/timers.py:115)", *LOOP[1:]]
 GDB_WAIT = "#0  0x00007f01 in ?? () from /lib/libcuda.so.1\n#1  0x00007f02 in cudaStreamSynchronize () from /lib/c.so\n"
 TIME_LIMIT = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2024 DUE TO TIME LIMIT ***\n"

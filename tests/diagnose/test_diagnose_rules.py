@@ -5,6 +5,7 @@ from hang_logs import (
     ABORT,
     BACKWARD,
     BARRIER,
+    C10D,
     FINISHED,
     LOADER,
     LOOP,
@@ -23,7 +24,6 @@ from hang_logs import (
 
 from unstall.nccl import defects
 
-C10D = "torch/distributed/distributed_c10d.py"
 LOG_DIR = [f"broadcast_object_list ({C10D}:2603)", "log_dir (pytorch_lightning/trainer/trainer.py:1189)", *LOOP]
 SYNC_DIST = [f"barrier ({C10D}:3696)", "update (lightning/pytorch/trainer/connectors/logger_connector/result.py:220)"]
 SAVE = ["save_checkpoint (pytorch_lightning/trainer/trainer.py:1316)", *LOOP]
