@@ -20,7 +20,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from watched_jobs import FAULT_STEP, line_of, reports_under, watch
+from watched_jobs import FAULT_STEP
+from watching import line_of, reports_under, watch
 
 import unstall
 from ranks import launch, results

@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 
 import pytest
-from watched_jobs import LINK_ERROR, watch
+from watched_jobs import LINK_ERROR
+from watching import watch
 
 from unstall.diagnose import Report, gather
 from unstall.nccl.last_warning import completion_error

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import watched_jobs
-from watched_jobs import reports_under
+from watching import reports_under
 
 from loopback import free_port
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 import watched_jobs
-from watched_jobs import FAULT_STEP, line_of, reports_under, watch
+from watched_jobs import FAULT_STEP
+from watching import line_of, reports_under, watch
 
 from faulting import trial
 from faulting.plan import Plan

@@ -1,16 +1,14 @@
-"""Three-rank Lightning jobs on gloo, each going wrong as a public report did, and a way to run them watched.
+"""Three-rank Lightning jobs on gloo, each going wrong as a public report did.
 
 python watched_jobs.py NAME        Lightning then starts the other ranks itself
 """
 
-import json
 import os
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import timedelta
 from functools import partialmethod
 from pathlib import Path
@@ -19,11 +17,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import nullgpu
-import unstall
 from injecting import faults
 from injecting.injector import Injector, Moment, fail_at
 from lightning_api import LightningModule, OnExceptionCheckpoint, Trainer
-from ranks import launch
 
 LIMIT = 3
 FAULT_STEP = 4
@@ -464,53 +460,6 @@ def fit(name, ranks=3):
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_model_summary", "enable_progress_bar"), False)
     job = globals()[name]()
     job.run(Trainer(accelerator=job.accelerator, devices=ranks, strategy="ddp", max_epochs=1, **quiet))
-
-
-def _rank(rank, name, folder, settings):
-    os.chdir(folder)
-    unstall.apply(**{"stall_after": LIMIT, "on_stall": "exit", "report_dir": "reports"} | settings)
-    try:
-        fit(name)
-    except LookupError:
-        return "handled"
-
-
-@dataclass
-class Watched:
-    outcomes: list
-    reports: list
-
-    @property
-    def statuses(self):
-        return [outcome.exit_code for outcome in self.outcomes]
-
-    @property
-    def output(self):
-        return "".join(outcome.output for outcome in self.outcomes)
-
-    @property
-    def verdict(self):
-        (report,) = self.reports
-        return report["kind"], report["suspect_ranks"]
-
-
-def reports_under(folder):
-    return [json.loads(path.read_text()) for path in sorted(Path(folder).rglob("report.json"))]
-
-
-def watch(name, folder, **settings):
-    return Watched(launch(_rank, 3, name, folder, settings), reports_under(folder))
-
-
-def line_of(comment):
-    """`FILE:NUMBER` of the line that ends in this comment, here or in one of the injector's faults."""
-    (found,) = [
-        f"{path.name}:{number}"
-        for path in (Path(__file__), Path(faults.__file__))
-        for number, line in enumerate(path.read_text().splitlines(), 1)
-        if line.endswith(f"# {comment}")
-    ]
-    return found
 
 
 if __name__ == "__main__":
